@@ -6,9 +6,9 @@ from pathlib import Path
 
 from google.protobuf import descriptor_pb2 as pb
 
-from sandkeeper_server.configuration import default_text
 from sandkeeper_server.errors import Reason
-from sandkeeper_server.settings import settings_model
+from sandkeeper_server.startup.configuration import default_text
+from sandkeeper_server.startup.settings import settings_model
 
 DOCS = Path(__file__).resolve().parent
 BUF = DOCS.parent / "clients/typescript/node_modules/.bin/buf"

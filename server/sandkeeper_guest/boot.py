@@ -7,10 +7,10 @@ import gc
 import os
 import sys
 
-from sandkeeper_guest import links, loop
 from sandkeeper_guest.config import Defaults
 from sandkeeper_guest.guest import Guest
-from sandkeeper_guest.protection import protect
+from sandkeeper_guest.runtime import links, loop
+from sandkeeper_guest.runtime.protection import protect
 
 RUN_DIRECTORY = "/run/sandkeeper"
 STATE_DIRECTORY = "/var/lib/sandkeeper"

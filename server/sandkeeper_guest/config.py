@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from sandkeeper_guest import users
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.runtime import users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ import _socket
 import os
 import sys
 
-from sandkeeper_guest import loop
 from sandkeeper_guest.activity import Activity
 from sandkeeper_guest.config import PROXY_PORT, Config, Defaults
 from sandkeeper_guest.errors import Draining, GuestError
 from sandkeeper_guest.log import Log
 from sandkeeper_guest.outbox import NOTICES_OWED, Outbox
-from sandkeeper_guest.processes import Processes
+from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime.processes import Processes
 from sandkeeper_guest.storage import StateDirectory
 from sandkeeper_guest.workload import Workload
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
     from typing import Any, TypeVar
 
-    from sandkeeper_guest.links import Call, Result
+    from sandkeeper_guest.runtime.links import Call, Result
 
     T = TypeVar("T")
     Op = Callable[["Guest", Call], Awaitable[Result]]

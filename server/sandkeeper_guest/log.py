@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from time import time
 
-from sandkeeper_guest import frames, loop
+from sandkeeper_guest import frames
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.redaction import Redactor
 from sandkeeper_guest.ring import Ring, batch
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandkeeper_guest.links import Call
+    from sandkeeper_guest.runtime.links import Call
     from sandkeeper_guest.storage import StateDirectory
 
 CAPACITY = 2 << 20

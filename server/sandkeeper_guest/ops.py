@@ -5,12 +5,12 @@ from __future__ import annotations
 import gc
 from time import monotonic
 
-from sandkeeper_guest import loop
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandkeeper_guest.guest import Guest, Op
-    from sandkeeper_guest.links import Call, Result
+    from sandkeeper_guest.runtime.links import Call, Result
 
 
 async def configure(guest: Guest, call: Call) -> Result:

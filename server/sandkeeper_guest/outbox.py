@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from sandkeeper_guest.links import Call
+    from sandkeeper_guest.runtime.links import Call
     from sandkeeper_guest.storage import StateDirectory
 
 NOTICES_OWED = "notices-owed"

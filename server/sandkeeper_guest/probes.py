@@ -7,12 +7,12 @@ import _socket
 import errno
 import os
 
-from sandkeeper_guest import loop
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandkeeper_guest.config import Config
-    from sandkeeper_guest.processes import Processes
+    from sandkeeper_guest.runtime.processes import Processes
 
 _MAX_STATUS_LINE = 1024
 _MAX_OUTPUT = 512

@@ -4,7 +4,8 @@ import _socket
 import os
 import time
 
-from sandkeeper_guest import frames, loop
+from sandkeeper_guest import frames
+from sandkeeper_guest.runtime import loop
 
 _CONNECT_PATIENCE = 30.0
 _CONNECT_INTERVAL = 0.01

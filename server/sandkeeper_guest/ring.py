@@ -10,7 +10,8 @@ from __future__ import annotations
 import sys
 from _collections import deque
 
-from sandkeeper_guest import frames, loop
+from sandkeeper_guest import frames
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,15 +10,16 @@ import _socket
 import errno
 from time import monotonic
 
-from sandkeeper_guest import frames, loop
+from sandkeeper_guest import frames
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from sandkeeper_guest.guest import Guest, Op
-    from sandkeeper_guest.links import Call
+    from sandkeeper_guest.runtime.links import Call
 
 # As bytes, because text would import the IDNA codec. A server bound to "localhost" may have either.
 _LOOPBACK = ((_socket.AF_INET, b"127.0.0.1"), (_socket.AF_INET6, b"::1"))

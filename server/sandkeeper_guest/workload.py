@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from time import monotonic, time
 
-from sandkeeper_guest import frames, loop
+from sandkeeper_guest import frames
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from sandkeeper_guest.config import Config
     from sandkeeper_guest.log import Log, LogWriter
     from sandkeeper_guest.outbox import Outbox
-    from sandkeeper_guest.processes import Process, Processes
+    from sandkeeper_guest.runtime.processes import Process, Processes
 
 # Until the first pass, checks come quickly and then ever more slowly, so that a create returns early.
 _FIRST_RETRY = 0.01

@@ -12,8 +12,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from sandkeeper.v1 import file_service_pb2, sandbox_service_pb2, session_service_pb2, webhook_service_pb2
-from sandkeeper_server import data_directory
-from sandkeeper_server.addresses import AddressRule
 from sandkeeper_server.api import listener
 from sandkeeper_server.api.access import Keyring
 from sandkeeper_server.api.event_messages import EventEncoder
@@ -32,19 +30,21 @@ from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import ShuttingDown, StartupError
 from sandkeeper_server.events.background import delivering_events
 from sandkeeper_server.events.cursors import Cursors
-from sandkeeper_server.gateway import urls
-from sandkeeper_server.gateway.dialer import Dialer
-from sandkeeper_server.gateway.egress import EgressProxy
-from sandkeeper_server.gateway.ports import PortGateway
+from sandkeeper_server.gateway.egress.dialer import Dialer
+from sandkeeper_server.gateway.egress.proxy import EgressProxy
+from sandkeeper_server.gateway.ports import urls
+from sandkeeper_server.gateway.ports.gateway import PortGateway
 from sandkeeper_server.lifecycle.manager import LifecycleManager
-from sandkeeper_server.lookups import Lookups
-from sandkeeper_server.metrics import Readings
+from sandkeeper_server.net.addresses import AddressRule
+from sandkeeper_server.net.lookups import Lookups
+from sandkeeper_server.observability.metrics import Readings
+from sandkeeper_server.observability.telemetry import Telemetry
 from sandkeeper_server.providers.contract import ProviderContext, SandboxProvider
-from sandkeeper_server.settings import Settings, provider_plugins
+from sandkeeper_server.startup import data_directory
+from sandkeeper_server.startup.settings import Settings, provider_plugins
 from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.vault import Vault
 from sandkeeper_server.tasks import OwnedTasks
-from sandkeeper_server.telemetry import Telemetry
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Self, TypeVar
 
 from sandkeeper_server.errors import DeadlineExceeded
-from sandkeeper_server.tracing import PhaseSpan
+from sandkeeper_server.observability.tracing import PhaseSpan
 
 T = TypeVar("T")
 

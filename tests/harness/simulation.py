@@ -18,8 +18,8 @@ from sqlalchemy import StaticPool, create_engine, select
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.lifecycle.manager import LifecycleManager
+from sandkeeper_server.lifecycle.requests.views import NewSandbox
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
-from sandkeeper_server.lifecycle.views import NewSandbox
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.store import sandboxes

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
-from sandkeeper_server.addresses import AddressRange, AddressRefused, AddressRule
+from sandkeeper_server.net.addresses import AddressRange, AddressRefused, AddressRule
 
 NOT_PUBLIC = """
     0.0.0.0 127.0.0.1 127.255.255.254 10.1.2.3 172.16.0.1 172.31.255.255 192.168.1.1 169.254.169.254

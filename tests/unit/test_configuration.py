@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandkeeper_server import configuration
 from sandkeeper_server.errors import StartupError
-from sandkeeper_server.settings import settings_model
+from sandkeeper_server.startup import configuration
+from sandkeeper_server.startup.settings import settings_model
 
 
 def load(*flags, **environ):

@@ -7,11 +7,17 @@ import sys
 
 import pytest
 
-from sandkeeper_server import metrics
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError, StartupError
-from sandkeeper_server.telemetry import JsonFormatter, Telemetry, TextFormatter
-from sandkeeper_server.tracing import current_trace_id, current_traceparent, leave_trace, owned_span, rpc_span
+from sandkeeper_server.observability import metrics
+from sandkeeper_server.observability.telemetry import JsonFormatter, Telemetry, TextFormatter
+from sandkeeper_server.observability.tracing import (
+    current_trace_id,
+    current_traceparent,
+    leave_trace,
+    owned_span,
+    rpc_span,
+)
 from tests.harness.collector import Collector, attributes
 
 TRACE_ID, CALLER_SPAN = "4b" * 16, "7c" * 8
@@ -137,7 +143,7 @@ def test_an_unknown_exporter_or_protocol_is_refused_by_name(collector, monkeypat
 
 def test_without_variables_opentelemetry_is_never_imported():
     program = (
-        "import sys; from sandkeeper_server import telemetry, tracing; telemetry.Telemetry()\n"
+        "import sys; from sandkeeper_server.observability import telemetry, tracing; telemetry.Telemetry()\n"
         "with tracing.rpc_span('Call', None, 1): print(len(tracing.current_trace_id()))\n"
         "print('opentelemetry' in sys.modules)"
     )

@@ -5,10 +5,10 @@ from __future__ import annotations
 import _signal as signal
 from time import monotonic
 
-from sandkeeper_guest import loop
 from sandkeeper_guest.commands.limits import MIB, SPOOL_BYTES
 from sandkeeper_guest.commands.output import Output
 from sandkeeper_guest.commands.spool import STDERR
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from sandkeeper_guest.commands.spool import Spool
     from sandkeeper_guest.commands.stdin import Stdin
     from sandkeeper_guest.log import Log
-    from sandkeeper_guest.users import User
+    from sandkeeper_guest.runtime.users import User
 
 _AHEAD_OF_READER = 1 * MIB
 # The other half of the spool keeps what was on its way to the caller when the link closed.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from time import time
 
-from sandkeeper_guest import loop
 from sandkeeper_guest.commands import limits
 from sandkeeper_guest.commands.command import Command, Request
 from sandkeeper_guest.commands.descendants import make_tag
@@ -13,6 +12,7 @@ from sandkeeper_guest.commands.spool import Spool
 from sandkeeper_guest.commands.stdin import Stdin
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.outbox import NOTICES_OWED
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from sandkeeper_guest.commands.session import Session
     from sandkeeper_guest.guest import Guest
-    from sandkeeper_guest.links import Call
+    from sandkeeper_guest.runtime.links import Call
 
 _SUMMARY_BYTES = 200
 _NO_OUTPUT = [0] * 6

@@ -5,17 +5,18 @@ from __future__ import annotations
 import _signal as signal
 from time import time
 
-from sandkeeper_guest import frames, loop
+from sandkeeper_guest import frames
 from sandkeeper_guest.commands.descendants import Descendants
 from sandkeeper_guest.commands.limits import MAX_OUTPUT_BYTES, MIB, SPOOL_BYTES
 from sandkeeper_guest.commands.sessions import Sessions
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandkeeper_guest.commands.command import Command
     from sandkeeper_guest.guest import Guest, Op
-    from sandkeeper_guest.links import Call, Result
+    from sandkeeper_guest.runtime.links import Call, Result
 
 _SESSION_PAGE_BYTES = MIB // 8
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import fcntl
 import os
 
-from sandkeeper_guest import frames, loop
+from sandkeeper_guest import frames
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

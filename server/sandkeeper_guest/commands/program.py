@@ -6,22 +6,22 @@ import errno
 import os
 import resource
 
-from sandkeeper_guest import libc
-from sandkeeper_guest.commands import shell_text
 from sandkeeper_guest.commands.command import CannotStart
 from sandkeeper_guest.commands.descendants import RLIMIT_LOCKS, Descendants, tag_environment
 from sandkeeper_guest.commands.limits import KIB, MIB
 from sandkeeper_guest.commands.oom import OomWatch
-from sandkeeper_guest.commands.quoting import export
 from sandkeeper_guest.commands.spool import STDERR, STDOUT
+from sandkeeper_guest.runtime import libc
+from sandkeeper_guest.shell import shell_text
+from sandkeeper_guest.shell.quoting import export
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandkeeper_guest.commands.command import Command, Request
-    from sandkeeper_guest.commands.shell_state import ShellState
     from sandkeeper_guest.guest import Guest
-    from sandkeeper_guest.processes import Process, StartError
-    from sandkeeper_guest.users import User
+    from sandkeeper_guest.runtime.processes import Process, StartError
+    from sandkeeper_guest.runtime.users import User
+    from sandkeeper_guest.shell.shell_state import ShellState
 
 _MFD_CLOEXEC = 1
 _BASH_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin")

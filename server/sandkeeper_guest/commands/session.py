@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 
-from sandkeeper_guest import loop
 from sandkeeper_guest.commands.command import CannotStart
 from sandkeeper_guest.commands.descendants import Descendants, session_of
-from sandkeeper_guest.commands.kept_state import KeptState
 from sandkeeper_guest.commands.limits import MAX_QUEUED_COMMANDS
 from sandkeeper_guest.commands.program import Program
-from sandkeeper_guest.commands.session_shell import SessionShell
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.shell.kept_state import KeptState
+from sandkeeper_guest.shell.session_shell import SessionShell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from sandkeeper_guest.commands.command import Command, Request
     from sandkeeper_guest.guest import Guest
-    from sandkeeper_guest.users import User
+    from sandkeeper_guest.runtime.users import User
 
 _MAX_START_ERROR_CHARACTERS = 2048
 

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 from time import time
 
-from sandkeeper_guest import jsontext, loop
+from sandkeeper_guest import jsontext
 from sandkeeper_guest.commands.commands import Commands
 from sandkeeper_guest.commands.limits import DEFAULT_SESSION, MAX_SESSIONS, MIB
 from sandkeeper_guest.commands.session import Session
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from sandkeeper_guest.guest import Guest
-    from sandkeeper_guest.links import Call
+    from sandkeeper_guest.runtime.links import Call
 
 _FIELDS = {"id": str, "cwd": str, "env": dict, "user": str, "create_time": float, "fingerprint": str}
 _MAX_RECORD_BYTES = 4 * MIB

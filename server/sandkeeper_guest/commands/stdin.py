@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from sandkeeper_guest import loop
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.runtime import loop
 
 _END_OF_FILE_KEY = b"\x04"
 

@@ -9,17 +9,18 @@ from __future__ import annotations
 import _signal as signal
 import _socket
 
-from sandkeeper_guest import frames, jsontext, loop, users
+from sandkeeper_guest import frames, jsontext
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.files.worker import COMMIT, CONTROL, DATA, SUCCEEDED, run
+from sandkeeper_guest.runtime import loop, users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
 
     from sandkeeper_guest.guest import Guest, Op
-    from sandkeeper_guest.links import Call, Result
-    from sandkeeper_guest.users import User
+    from sandkeeper_guest.runtime.links import Call, Result
+    from sandkeeper_guest.runtime.users import User
 
 # For each op apart, so that stalled downloads hold up neither uploads nor listings. Further calls wait.
 _MAX_WORKERS = 32

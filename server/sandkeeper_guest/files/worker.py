@@ -9,7 +9,7 @@ from __future__ import annotations
 import _signal as signal
 import os
 
-from sandkeeper_guest import jsontext, libc
+from sandkeeper_guest import jsontext
 from sandkeeper_guest.files.drafts import write_all
 from sandkeeper_guest.files.failures import FileFailure
 from sandkeeper_guest.files.listing import describe, list_directory
@@ -19,13 +19,14 @@ from sandkeeper_guest.files.reading import chunks, read_file
 from sandkeeper_guest.files.trees import make_directories, remove
 from sandkeeper_guest.files.writing import write_file
 from sandkeeper_guest.frames import CHUNK_BYTES
+from sandkeeper_guest.runtime import libc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
     from typing import Any
 
-    from sandkeeper_guest.users import User
+    from sandkeeper_guest.runtime.users import User
 
 DATA, CONTROL = 3, 4
 COMMIT = SUCCEEDED = b"+"

@@ -11,7 +11,7 @@ from sandkeeper_server.api import fields
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import StartupError
-from sandkeeper_server.settings import Settings
+from sandkeeper_server.startup.settings import Settings
 from sandkeeper_server.store import keys
 from sandkeeper_server.store.database import Database
 

@@ -11,7 +11,7 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError, StartupError
 from sandkeeper_server.providers.contract import Capabilities, ProviderContext
-from sandkeeper_server.settings import Settings, provider_plugins
+from sandkeeper_server.startup.settings import Settings, provider_plugins
 
 _REACH_SECONDS = 10
 _LIMITS_FIX = "run the server as root, or under systemd with Delegate=yes; see docs/operations.md"

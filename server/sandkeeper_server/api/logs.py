@@ -8,8 +8,8 @@ from sandkeeper.v1 import sandbox_service_pb2 as pb
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.errors import InvalidArgument
-from sandkeeper_server.lifecycle.logs import LogLine
 from sandkeeper_server.lifecycle.manager import LifecycleManager
+from sandkeeper_server.lifecycle.requests.logs import LogLine
 from sandkeeper_server.link.reports import LogSource
 
 DEFAULT_TAIL = 100

@@ -21,7 +21,7 @@ from sandkeeper_server.api.access import Identity
 from sandkeeper_server.api.status import as_public_error, status_of
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError, ShuttingDown
-from sandkeeper_server.tracing import rpc_span
+from sandkeeper_server.observability.tracing import rpc_span
 from sandkeeper_server.units import PositiveSeconds, SettingsGroup
 
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -8,7 +8,7 @@ from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.api.sessions import execute
 from sandkeeper_server.api.specs import read_spec
 from sandkeeper_server.lifecycle.manager import LifecycleManager
-from sandkeeper_server.lifecycle.views import NewSandbox
+from sandkeeper_server.lifecycle.requests.views import NewSandbox
 from sandkeeper_server.link.guest import Guest
 
 

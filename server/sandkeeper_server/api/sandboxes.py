@@ -7,9 +7,9 @@ from sandkeeper_server.api.results import result_message
 from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.api.specs import read_network, read_spec, spec_message
 from sandkeeper_server.errors import InvalidArgument
-from sandkeeper_server.gateway.urls import PortUrls
+from sandkeeper_server.gateway.ports.urls import PortUrls
 from sandkeeper_server.lifecycle.manager import LifecycleManager
-from sandkeeper_server.lifecycle.views import NewSandbox, SandboxUpdate, SandboxView
+from sandkeeper_server.lifecycle.requests.views import NewSandbox, SandboxUpdate, SandboxView
 from sandkeeper_server.store.records import State
 
 _STATES = {state: sandbox_pb2.SandboxState.Value(f"SANDBOX_STATE_{state.name}") for state in State}

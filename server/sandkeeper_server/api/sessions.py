@@ -5,7 +5,6 @@ from typing import Protocol, TypeVar
 
 from sandkeeper.v1 import session_service_pb2 as pb
 from sandkeeper_guest.commands.limits import DEFAULT_SESSION
-from sandkeeper_server import metrics
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.command_messages import (
     chunk_message,
@@ -21,6 +20,7 @@ from sandkeeper_server.errors import InvalidArgument
 from sandkeeper_server.lifecycle.manager import LifecycleManager
 from sandkeeper_server.link.commands import CommandRequest, Commands, SessionRecord, Sessions
 from sandkeeper_server.link.guest import Guest
+from sandkeeper_server.observability import metrics
 
 T = TypeVar("T")
 

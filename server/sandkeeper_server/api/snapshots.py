@@ -5,7 +5,7 @@ from sandkeeper.v1 import sandbox_service_pb2 as pb
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.lifecycle.manager import LifecycleManager
-from sandkeeper_server.lifecycle.views import SnapshotView
+from sandkeeper_server.lifecycle.requests.views import SnapshotView
 
 
 class SnapshotServicer:

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from sandkeeper.v1 import sandbox_pb2 as pb
 from sandkeeper_server.api import fields
 from sandkeeper_server.errors import InvalidArgument
-from sandkeeper_server.gateway.hosts import host_pattern
+from sandkeeper_server.gateway.egress.hosts import host_pattern
 from sandkeeper_server.spec import (
     HealthCheck,
     IdleAction,

@@ -9,7 +9,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from sandkeeper_server.errors import Code, Reason, SandkeeperError
-from sandkeeper_server.tracing import current_trace_id
+from sandkeeper_server.observability.tracing import current_trace_id
 
 DOMAIN = "sandkeeper"
 # A status travels in trailers, twice and escaped, and clients drop trailers past 8 KiB.

@@ -9,7 +9,7 @@ from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import InvalidArgument
 from sandkeeper_server.events.cursors import Cursors
-from sandkeeper_server.events.registry import ListedDelivery, WebhookRegistry
+from sandkeeper_server.events.webhooks.registry import ListedDelivery, WebhookRegistry
 from sandkeeper_server.store.deliveries import DeliveryState
 from sandkeeper_server.store.webhooks import Webhook
 

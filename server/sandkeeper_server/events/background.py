@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 from aiohttp.abc import AbstractResolver
 
 from sandkeeper_server.clock import Clock
-from sandkeeper_server.events.courier import CourierTools
-from sandkeeper_server.events.dispatcher import Dispatcher
 from sandkeeper_server.events.duties import Duty
-from sandkeeper_server.events.registry import WebhookRegistry
 from sandkeeper_server.events.retention import Retention
-from sandkeeper_server.events.sender import Sender
 from sandkeeper_server.events.settings import EventSettings
+from sandkeeper_server.events.webhooks.courier import CourierTools
+from sandkeeper_server.events.webhooks.dispatcher import Dispatcher
+from sandkeeper_server.events.webhooks.registry import WebhookRegistry
+from sandkeeper_server.events.webhooks.sender import Sender
 from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.event_model import Event
 from sandkeeper_server.store.vault import Vault

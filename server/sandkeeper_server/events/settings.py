@@ -2,7 +2,7 @@
 
 from pydantic import NonNegativeInt
 
-from sandkeeper_server.addresses import AddressRange
+from sandkeeper_server.net.addresses import AddressRange
 from sandkeeper_server.units import PositiveSeconds, Seconds, SettingsGroup
 
 _DAY = 86400

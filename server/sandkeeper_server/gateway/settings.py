@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from sandkeeper_server.addresses import AddressRange
-from sandkeeper_server.gateway.hosts import canonical_host
+from sandkeeper_server.gateway.egress.hosts import canonical_host
+from sandkeeper_server.net.addresses import AddressRange
 from sandkeeper_server.units import PositiveSeconds, SettingsGroup
 
 

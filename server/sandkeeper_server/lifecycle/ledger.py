@@ -19,10 +19,12 @@ from sqlalchemy import Connection
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError, ShuttingDown
-from sandkeeper_server.lifecycle import changes, quotas
-from sandkeeper_server.lifecycle.changes import Change, Occasion
+from sandkeeper_server.lifecycle import quotas
+from sandkeeper_server.lifecycle.rules import changes
+from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.lifecycle.waiting import KeyedLock, join
+from sandkeeper_server.observability.tracing import current_traceparent
 from sandkeeper_server.store import cleanups, journal, sandboxes, saved_logs
 from sandkeeper_server.store.cleanups import Cleanup
 from sandkeeper_server.store.database import STORE_SECONDS, Database
@@ -30,7 +32,6 @@ from sandkeeper_server.store.event_model import EventType
 from sandkeeper_server.store.notifications import notify
 from sandkeeper_server.store.records import SandboxRecord, State
 from sandkeeper_server.tasks import OwnedTasks
-from sandkeeper_server.tracing import current_traceparent
 
 Decide = Callable[[SandboxRecord, Occasion], Change | None]
 """Runs in a store thread, perhaps twice. None changes nothing."""

@@ -16,30 +16,30 @@ from typing import Self
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError
-from sandkeeper_server.lifecycle.access import Access
-from sandkeeper_server.lifecycle.claims import Claims
-from sandkeeper_server.lifecycle.cleanup import Cleaner
-from sandkeeper_server.lifecycle.creation import Creator
-from sandkeeper_server.lifecycle.inspection import Inspector
+from sandkeeper_server.lifecycle.background.cleanup import Cleaner
+from sandkeeper_server.lifecycle.background.reconciler import Reconciler
+from sandkeeper_server.lifecycle.background.replicas import Replica, identify_server
+from sandkeeper_server.lifecycle.background.timers import Timers
+from sandkeeper_server.lifecycle.instances.outbox import Outbox
+from sandkeeper_server.lifecycle.instances.run import Attendant, Surroundings
+from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.instances.saving import Saver
+from sandkeeper_server.lifecycle.instances.starting import Starter
+from sandkeeper_server.lifecycle.instances.stopping import Stopper
+from sandkeeper_server.lifecycle.instances.supervision import supervise
 from sandkeeper_server.lifecycle.ledger import TOPIC, Ledger
-from sandkeeper_server.lifecycle.logs import Logs
-from sandkeeper_server.lifecycle.outbox import Outbox
 from sandkeeper_server.lifecycle.placement import Placement
-from sandkeeper_server.lifecycle.ports import Ports
-from sandkeeper_server.lifecycle.reconciler import Reconciler
-from sandkeeper_server.lifecycle.removal import Remover
-from sandkeeper_server.lifecycle.replicas import Replica, identify_server
-from sandkeeper_server.lifecycle.run import Attendant, Surroundings
-from sandkeeper_server.lifecycle.runs import Runs
-from sandkeeper_server.lifecycle.saving import Saver
+from sandkeeper_server.lifecycle.requests.access import Access
+from sandkeeper_server.lifecycle.requests.claims import Claims
+from sandkeeper_server.lifecycle.requests.creation import Creator
+from sandkeeper_server.lifecycle.requests.inspection import Inspector
+from sandkeeper_server.lifecycle.requests.logs import Logs
+from sandkeeper_server.lifecycle.requests.ports import Ports
+from sandkeeper_server.lifecycle.requests.removal import Remover
+from sandkeeper_server.lifecycle.requests.snapshots import Snapshots
+from sandkeeper_server.lifecycle.requests.updating import Updater
+from sandkeeper_server.lifecycle.requests.views import NewSandbox, SandboxUpdate, SandboxView
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
-from sandkeeper_server.lifecycle.snapshots import Snapshots
-from sandkeeper_server.lifecycle.starting import Starter
-from sandkeeper_server.lifecycle.stopping import Stopper
-from sandkeeper_server.lifecycle.supervision import supervise
-from sandkeeper_server.lifecycle.timers import Timers
-from sandkeeper_server.lifecycle.updating import Updater
-from sandkeeper_server.lifecycle.views import NewSandbox, SandboxUpdate, SandboxView
 from sandkeeper_server.lifecycle.waiting import Alarm, KeyedLock, backoff
 from sandkeeper_server.providers.contract import SandboxProvider
 from sandkeeper_server.store.database import Database

@@ -15,7 +15,7 @@ from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
 from sandkeeper_server.link.replies import LinkLost, Message, refusal
 from sandkeeper_server.link.stream import ByteStream
-from sandkeeper_server.tracing import current_trace_id
+from sandkeeper_server.observability.tracing import current_trace_id
 
 Header = Mapping[str, object]
 

@@ -11,9 +11,9 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError
 from sandkeeper_server.events.background import delivering_events
-from sandkeeper_server.events.courier import PARALLEL_ATTEMPTS
 from sandkeeper_server.events.retention import Retention
 from sandkeeper_server.events.settings import EventSettings
+from sandkeeper_server.events.webhooks.courier import PARALLEL_ATTEMPTS
 from sandkeeper_server.store import journal, leases
 from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.deliveries import DeliveryState
@@ -168,7 +168,7 @@ async def test_gone_disables_a_webhook_and_redelivery_fills_the_gap(database, re
 
 
 async def test_redelivery_goes_through_more_events_than_one_batch(database, registry, receiver, monkeypatch):
-    monkeypatch.setattr("sandkeeper_server.events.courier._REPLAY_BATCH", 3)
+    monkeypatch.setattr("sandkeeper_server.events.webhooks.courier._REPLAY_BATCH", 3)
     await append(database, 10)
     await subscribe(registry, receiver)
     await registry.redeliver("acme", "hook", None, soon())

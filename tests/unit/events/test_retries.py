@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandkeeper_server.events.retries import Attempt, after_attempt
 from sandkeeper_server.events.settings import EventSettings
+from sandkeeper_server.events.webhooks.retries import Attempt, after_attempt
 from sandkeeper_server.store.deliveries import Delivery, DeliveryState
 
 NEW = Delivery(tenant="acme", position=1, webhook_uid="w", event_id="e")

@@ -6,13 +6,13 @@ from contextlib import AsyncExitStack
 import pytest
 from aiohttp.abc import AbstractResolver
 
-from sandkeeper_server import addresses
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import InvalidArgument
-from sandkeeper_server.events.sender import Sender, parse_url
 from sandkeeper_server.events.settings import EventSettings
-from sandkeeper_server.lookups import Lookups
+from sandkeeper_server.events.webhooks.sender import Sender, parse_url
+from sandkeeper_server.net import addresses
+from sandkeeper_server.net.lookups import Lookups
 from tests.harness.receiver import Receiver
 
 SECRET = "whsec_c2VjcmV0c2VjcmV0c2VjcmV0c2VjcmV0"

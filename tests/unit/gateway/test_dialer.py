@@ -3,11 +3,11 @@ from ipaddress import ip_network
 
 import pytest
 
-from sandkeeper_server import addresses
-from sandkeeper_server.addresses import AddressRule
-from sandkeeper_server.gateway.dialer import Dialer
-from sandkeeper_server.gateway.handshakes import Refusal, Refused
-from sandkeeper_server.lookups import Lookups
+from sandkeeper_server.gateway.egress.dialer import Dialer
+from sandkeeper_server.gateway.egress.handshakes import Refusal, Refused
+from sandkeeper_server.net import addresses
+from sandkeeper_server.net.addresses import AddressRule
+from sandkeeper_server.net.lookups import Lookups
 
 
 def answering(*found):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandkeeper_server.gateway.handshakes import Handshake, Refused
-from sandkeeper_server.gateway.hosts import canonical_host
+from sandkeeper_server.gateway.egress.handshakes import Handshake, Refused
+from sandkeeper_server.gateway.egress.hosts import canonical_host
 
 SOCKS = b"\x05\x01\x00\x05\x01\x00"
 

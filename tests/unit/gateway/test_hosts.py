@@ -1,6 +1,6 @@
 import pytest
 
-from sandkeeper_server.gateway.hosts import allows, canonical_host, host_pattern
+from sandkeeper_server.gateway.egress.hosts import allows, canonical_host, host_pattern
 from sandkeeper_server.spec import Network, NetworkMode
 
 

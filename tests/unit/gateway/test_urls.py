@@ -2,8 +2,8 @@ import pytest
 from pydantic import ValidationError
 
 from sandkeeper_server.errors import StartupError
+from sandkeeper_server.gateway.ports.urls import PortUrls, listen
 from sandkeeper_server.gateway.settings import GatewaySettings
-from sandkeeper_server.gateway.urls import PortUrls, listen
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandkeeper_guest import loop
 from sandkeeper_guest.log import CAPACITY, Log
+from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.storage import StateDirectory
 from sandkeeper_server.link.reports import log_entries
 

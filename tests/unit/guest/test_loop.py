@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sandkeeper_guest import loop
+from sandkeeper_guest.runtime import loop
 
 
 def test_a_cancelled_task_unwinds_and_leaves_the_future_to_other_waiters():

@@ -5,9 +5,9 @@ import pytest
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason
-from sandkeeper_server.lifecycle.views import NewSandbox
+from sandkeeper_server.lifecycle.requests.views import NewSandbox
+from sandkeeper_server.observability.tracing import rpc_span
 from sandkeeper_server.store.records import State
-from sandkeeper_server.tracing import rpc_span
 from tests.harness.fake_provider import FLAKY, NEVER, Failing, Late, Slow
 from tests.harness.refusals import refused
 from tests.harness.simulation import TENANT, simulated

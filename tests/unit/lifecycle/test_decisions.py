@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from sandkeeper_server.lifecycle import decisions
-from sandkeeper_server.lifecycle.decisions import EndIdle, Spawn, Timer, Wait, Warn
+from sandkeeper_server.lifecycle.rules import decisions
+from sandkeeper_server.lifecycle.rules.decisions import EndIdle, Spawn, Timer, Wait, Warn
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.spec import IdleAction, RestartPolicy, SandboxSpec
 from sandkeeper_server.store.records import Breaker, Files, SandboxRecord, SavedFiles, State

@@ -6,7 +6,7 @@ import pytest
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError
-from sandkeeper_server.lifecycle.views import SandboxUpdate
+from sandkeeper_server.lifecycle.requests.views import SandboxUpdate
 from sandkeeper_server.providers.contract import Instance, StartRequest
 from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.store.records import State

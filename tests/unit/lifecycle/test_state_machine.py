@@ -12,8 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError
-from sandkeeper_server.lifecycle.states import TRANSITIONS
-from sandkeeper_server.lifecycle.views import NewSandbox
+from sandkeeper_server.lifecycle.requests.views import NewSandbox
+from sandkeeper_server.lifecycle.rules.states import TRANSITIONS
 from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.store import sandboxes
 from sandkeeper_server.store.records import State

@@ -7,7 +7,7 @@ import pytest
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.lifecycle.placement import Placement
-from sandkeeper_server.lifecycle.views import SandboxUpdate
+from sandkeeper_server.lifecycle.requests.views import SandboxUpdate
 from sandkeeper_server.store.records import State
 from tests.harness.fake_provider import FLAKY, NEVER, Failing, Slow
 from tests.harness.refusals import refused

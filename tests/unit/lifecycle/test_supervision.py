@@ -3,7 +3,7 @@ from asyncio import sleep
 
 import pytest
 
-from sandkeeper_server.lifecycle.views import SandboxUpdate
+from sandkeeper_server.lifecycle.requests.views import SandboxUpdate
 from sandkeeper_server.store.records import State
 from tests.harness.fake_provider import Failing
 from tests.harness.refusals import refused

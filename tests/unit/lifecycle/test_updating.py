@@ -2,7 +2,7 @@ import asyncio
 from asyncio import sleep
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.lifecycle.views import PortTarget, SandboxUpdate
+from sandkeeper_server.lifecycle.requests.views import PortTarget, SandboxUpdate
 from sandkeeper_server.spec import Network
 from tests.harness.refusals import refused
 from tests.harness.simulation import TENANT, simulated

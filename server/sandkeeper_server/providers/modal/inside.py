@@ -102,7 +102,7 @@ def _keep_run_in_memory() -> None:
 def _drop_signals_to_init() -> None:
     """The guest can do this itself only under no_new_privs, which would break sudo."""
     sys.path.insert(0, GUEST)
-    from sandkeeper_guest.protection import filter_calls_aimed_at_init
+    from sandkeeper_guest.runtime.protection import filter_calls_aimed_at_init
 
     filter_calls_aimed_at_init()
 

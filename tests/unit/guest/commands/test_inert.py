@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from sandkeeper_guest.commands.inert import sole_program
+from sandkeeper_guest.shell.inert import sole_program
 
 
 @pytest.mark.parametrize("script", ["echo hi", " git log --format='%h %s' *.py\n", "./run.sh -x=1 # note"])

@@ -4,9 +4,10 @@ import sys
 # In a process of its own, since the guest takes over SIGCHLD.
 _START_WITHOUT_A_WATCHDOG = """
 import signal, sys
-from sandkeeper_guest import loop, users
-from sandkeeper_guest.commands import shell
-from sandkeeper_guest.processes import Processes
+from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime import users
+from sandkeeper_guest.shell import shell
+from sandkeeper_guest.runtime.processes import Processes
 
 async def main():
     shell._FIRST_LOOK = 1000

@@ -1,4 +1,4 @@
-from sandkeeper_guest.commands.shell_state import ShellState
+from sandkeeper_guest.shell.shell_state import ShellState
 
 
 def state_of(variables, functions=b""):

@@ -1,0 +1,256 @@
+"""The guest's end of its links to servers. Each stream that a server opens is a `Call`, run as a task."""
+
+from __future__ import annotations
+
+import _socket
+import os
+from _collections import deque
+from time import monotonic
+
+from sandkeeper_guest import frames
+from sandkeeper_guest.errors import GuestError, shortage
+from sandkeeper_guest.runtime import libc, loop
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Callable, Mapping
+    from typing import Any
+
+    Header = Mapping[str, object]
+    Result = Header | tuple[Header, bytes] | None
+    Handler = Callable[["Call"], Awaitable[Result]]
+
+MAX_LINKS = 64
+# Senders wait above this, so that a heartbeat's answer never queues behind much.
+_MAX_BACKLOG = 512 << 10
+# A buffer for bulk data costs three system calls and a page fault, so it is used only once a read is full.
+_SMALL_READ, _BULK_READ = 16 << 10, frames.CHUNK_BYTES + 4096
+_ACCEPT_PAUSE = 0.1
+_TRIM_DELAY = 1.0
+
+
+class _Trimmer:
+    """Bulk data leaves about 1 MiB of freed heap behind, which every idle sandbox would go on paying for."""
+
+    def __init__(self) -> None:
+        self._moved = 0
+
+    def note(self, size: int) -> None:
+        if self._moved < frames.CHUNK_BYTES <= self._moved + size:
+            loop.call_later(_TRIM_DELAY, self._trim)
+        self._moved += size
+
+    def _trim(self) -> None:
+        self._moved = 0
+        try:
+            libc.call("malloc_trim", 0)
+        except OSError:
+            pass  # Only glibc has it.
+
+
+_trimmer = _Trimmer()
+
+
+class Call:
+    """A request. Its op returns the END frame: nothing, a header, or a header and a body.
+
+    The op is cancelled when the caller leaves or its budget runs out, and when the link closes. Only in
+    the last case is `detached` true: the caller may come back, so its work should go on.
+    """
+
+    def __init__(self, link: Link, frame: frames.Frame) -> None:
+        header = frame.header()
+        self.op: str = header["op"]
+        self.args: dict[str, Any] = header.get("args") or {}
+        self.body = frame.body
+        self.trace_id: str = header.get("trace", "")
+        self.detached = False
+        self._link = link
+        self._stream = frame.stream
+        self._flow = frames.Flow()
+        self._inbox: deque[frames.Frame] = deque()
+        self._changed = loop.Signal()
+        self._abandoned = False
+        self._task = loop.spawn(self._run())
+        budget, expires = header.get("budget"), header.get("expires")
+        if budget is not None and expires is not None:
+            budget = min(budget, expires - monotonic())
+        # Timers fire before new tasks begin, so a request that arrives too late never starts.
+        self._timer = None if budget is None else loop.call_later(budget, self._expire)
+
+    async def send(self, header: Header | None = None, body: bytes = b"") -> None:
+        """Waits for credit, so a slow reader slows the sender. A cancelled send has sent nothing."""
+        await self.writable()
+        if not self._abandoned:
+            frame = frames.encode(frames.MESSAGE, self._stream, header, body)
+            self._flow.sent(frame)
+            self._link.write(frame)
+
+    async def writable(self) -> None:
+        """Once this returns, the next `send` does not wait."""
+        while not self._abandoned:
+            if not self._flow.may_send:
+                await self._changed.wait()
+            elif self._link.backlog > _MAX_BACKLOG:
+                await self._link.flushed.wait()
+            else:
+                return
+
+    async def receive(self) -> tuple[dict[str, Any], bytes] | None:
+        """The server's next header and body, or None once it has finished sending."""
+        while not self._inbox:
+            await self._changed.wait()
+        if self._inbox[0].kind == frames.END:
+            return None
+        frame = self._inbox.popleft()
+        if credit := self._flow.taken(frame):
+            self._link.write(credit)
+        return frame.header(), frame.body
+
+    def deliver(self, frame: frames.Frame) -> None:
+        if frame.kind == frames.CANCEL:
+            self.abandon(detached=False)
+        elif frame.kind == frames.CREDIT:
+            self._flow.credited(frame)
+        elif frame.kind == frames.MESSAGE:
+            self._flow.received(frame)
+            self._inbox.append(frame)
+        elif frame.kind == frames.END:
+            self._inbox.append(frame)
+        self._changed.notify()
+
+    def abandon(self, *, detached: bool) -> None:
+        self.detached = detached
+        self._close()
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        try:
+            result = await self._link.handler(self)
+            header, body = result if isinstance(result, tuple) else (result, b"")
+            self._answer(frames.encode(frames.END, self._stream, header, body))
+        except GuestError as error:
+            self._refuse(error)
+        except Exception as error:
+            loop.report(error)
+            self._refuse(shortage(error) or GuestError("INTERNAL", f"{self.op}: {type(error).__name__}"))
+        except loop.Cancelled:
+            # Unless the call was abandoned, the op awaited a task that somebody cancelled.
+            self._refuse(GuestError("INTERRUPTED", "the sandbox ended the work that the call waited for"))
+
+    def _expire(self) -> None:
+        self._refuse(GuestError("DEADLINE_EXCEEDED", "the call's budget ran out"))
+        self._task.cancel()
+
+    def _refuse(self, error: GuestError) -> None:
+        header = {"reason": error.reason, "message": error.message, "metadata": error.metadata}
+        self._answer(frames.encode(frames.ERROR, self._stream, header))
+
+    def _answer(self, frame: bytes) -> None:
+        if len(frame) > frames.MAX_FRAME_FROM_GUEST:
+            self._refuse(GuestError("LIMIT_EXCEEDED", "the answer is too large; ask for less at a time"))
+        elif not self._abandoned:
+            self._close()
+            self._link.write(frame)
+
+    def _close(self) -> None:
+        self._abandoned = True
+        self._link.calls.pop(self._stream, None)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._changed.notify()
+
+
+class Link:
+    def __init__(self, fd: int, handler: Handler, on_close: Callable[[Link], None]) -> None:
+        self.handler = handler
+        self.calls: dict[int, Call] = {}
+        self.backlog = 0
+        self.flushed = loop.Signal()
+        self._fd = fd
+        self._on_close = on_close
+        self._decoder = frames.Decoder(frames.MAX_FRAME_TO_GUEST)
+        self._unsent: deque[memoryview] = deque()
+        self._closed = False
+        self._read_size = _SMALL_READ
+        loop.on_readable(fd, self._read)
+        self.write(frames.encode(frames.HELLO, 0, {"protocol": frames.PROTOCOL}))
+
+    def write(self, frame: bytes) -> None:
+        if self._closed:
+            return
+        self._unsent.append(memoryview(frame))
+        self.backlog += len(frame)
+        if len(self._unsent) == 1:
+            self._flush()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        loop.close(self._fd)
+        self._unsent.clear()
+        for call in list(self.calls.values()):
+            call.abandon(detached=True)
+        self.flushed.notify()
+        self._on_close(self)
+
+    def _flush(self) -> None:
+        try:
+            while self._unsent:
+                written = os.write(self._fd, self._unsent[0])
+                self.backlog -= written
+                _trimmer.note(written)
+                self._unsent[0] = self._unsent[0][written:]
+                if not self._unsent[0]:
+                    self._unsent.popleft()
+        except BlockingIOError:
+            pass
+        except OSError:
+            # Reading closes the link, after any CANCEL that the server sent before it left.
+            self._unsent.clear()
+        loop.on_writable(self._fd, self._flush if self._unsent else None)
+        if self.backlog <= _MAX_BACKLOG:
+            self.flushed.notify()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._fd, self._read_size)
+            self._read_size = _SMALL_READ if len(data) < _SMALL_READ else _BULK_READ
+            _trimmer.note(len(data))
+            for frame in self._decoder.feed(data):
+                self._dispatch(frame)
+        except BlockingIOError:
+            return
+        except (OSError, MemoryError, KeyError, TypeError, frames.ProtocolError):
+            data = b""
+        if not data:
+            self.close()
+
+    def _dispatch(self, frame: frames.Frame) -> None:
+        if call := self.calls.get(frame.stream):
+            call.deliver(frame)
+        elif frame.kind == frames.OPEN:
+            if len(self.calls) >= frames.MAX_STREAMS:
+                raise frames.ProtocolError("too many streams")
+            self.calls[frame.stream] = Call(self, frame)
+
+
+async def serve(listener: _socket.socket, handler: Handler) -> None:
+    """Accept links for good."""
+    links: list[Link] = []
+    listener.setblocking(False)
+    while True:
+        await loop.readable(listener.fileno())
+        try:
+            fd, _ = listener._accept()  # type: ignore[attr-defined]
+        except OSError:
+            await loop.sleep(_ACCEPT_PAUSE)
+            continue
+        connection = _socket.socket(fileno=fd)
+        connection.setblocking(False)
+        connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, frames.WINDOW)
+        if len(links) >= MAX_LINKS:
+            # Relays of servers that vanished can linger; they must not lock out a living one.
+            links[0].close()
+        links.append(Link(connection.detach(), handler, links.remove))

@@ -1,0 +1,1 @@
+"""A session's persistent bash, and the state that it hands on."""

@@ -1,0 +1,1 @@
+"""Webhooks: their registry, and the delivery of events to them."""

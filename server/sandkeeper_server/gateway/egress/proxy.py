@@ -1,0 +1,95 @@
+"""The proxy through which a sandbox reaches the network.
+
+The guest listens on the sandbox's loopback. The server keeps one stream open to it, which becomes the next
+connection that a program makes. So an idle sandbox costs nothing, and the server sets the pace.
+"""
+
+import asyncio
+from contextlib import closing, suppress
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.gateway.egress.dialer import Dialer
+from sandkeeper_server.gateway.egress.handshakes import Handshake, Refusal, Refused
+from sandkeeper_server.gateway.egress.hosts import allows
+from sandkeeper_server.gateway.settings import EgressSettings
+from sandkeeper_server.gateway.splice import SocketEnd, splice
+from sandkeeper_server.link.guest import Guest
+from sandkeeper_server.link.tunnels import MAX_TUNNELS, Tunnel, accept_connection
+from sandkeeper_server.spec import Network
+from sandkeeper_server.tasks import OwnedTasks
+
+_STEP_SECONDS = 30
+"""For each of a connection's request, its dialling and its refusal."""
+_LOOKUPS_PER_SANDBOX = 4
+
+
+class EgressProxy:
+    def __init__(self, settings: EgressSettings, dialer: Dialer) -> None:
+        self._dialer = dialer
+        self._slots = asyncio.Semaphore(settings.egress_max_connections)
+
+    async def attend(self, guest: Guest, network: Network) -> None:
+        """Serve one instance under one policy. Cancelling it closes the instance's connections."""
+        await _SandboxEgress(guest, network, self._dialer, self._slots).run()
+
+
+class _SandboxEgress:
+    def __init__(
+        self, guest: Guest, network: Network, dialer: Dialer, server_slots: asyncio.Semaphore
+    ) -> None:
+        self._guest = guest
+        self._network = network
+        self._dialer = dialer
+        self._server_slots = server_slots
+        self._lookups = asyncio.Semaphore(_LOOKUPS_PER_SANDBOX)
+
+    async def run(self) -> None:
+        connections, slots = OwnedTasks(), asyncio.Semaphore(MAX_TUNNELS)
+        try:
+            while True:
+                # Past the limit, programs wait in the listener's backlog, inside the sandbox.
+                await slots.acquire()
+                tunnel = await accept_connection(self._guest.link)
+                served = connections.spawn(self._serve(tunnel), "egress connection")
+                served.add_done_callback(lambda _, tunnel=tunnel: tunnel.close())  # type: ignore[misc]
+                served.add_done_callback(lambda _: slots.release())
+        finally:
+            await connections.close()
+
+    async def _serve(self, tunnel: Tunnel) -> None:
+        with suppress(OSError, SandkeeperError):
+            async with asyncio.timeout(_STEP_SECONDS):
+                handshake = await Handshake.begin(tunnel)
+            subject = "a connection"
+            try:
+                async with asyncio.timeout(_STEP_SECONDS):
+                    host, port = await handshake.destination()
+                subject = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+                await self._carry(handshake, host, port)
+            except Refused as refused:
+                verb = "cannot reach" if refused.refusal is Refusal.UNREACHABLE else "refused"
+                line = f"egress: {verb} {subject}: {refused}"
+                async with asyncio.timeout(_STEP_SECONDS):
+                    await self._guest.append_log(line, Deadline.after(_STEP_SECONDS))
+                    await handshake.refuse(refused.refusal, line)
+            await tunnel.finish(Deadline.after(_STEP_SECONDS))
+
+    async def _carry(self, handshake: Handshake, host: str, port: int) -> None:
+        # Before any lookup, since a name alone can carry data out.
+        if not allows(self._network, host):
+            raise Refused(Refusal.FORBIDDEN, "the host is not in the sandbox's network.allowed_hosts")
+        if self._server_slots.locked():
+            raise Refused(Refusal.OVERLOADED, "the server has egress_max_connections open; try again later")
+        async with self._server_slots:
+            with closing(await self._dial(host, port)) as remote:
+                await splice(handshake.client, await handshake.grant(remote))
+
+    async def _dial(self, host: str, port: int) -> SocketEnd:
+        try:
+            async with asyncio.timeout(_STEP_SECONDS):
+                async with self._lookups:
+                    addresses = await self._dialer.resolve(host, port)
+                return await self._dialer.connect(addresses)
+        except TimeoutError:
+            raise Refused(Refusal.UNREACHABLE, f"no answer within {_STEP_SECONDS} s") from None

@@ -1,0 +1,1 @@
+"""The gateway through which callers reach a sandbox's ports."""

@@ -1,0 +1,103 @@
+"""Moves a guest's notices into the journal, each exactly once.
+
+A notice is acknowledged only after its commit, and the record holds the position of the last one committed.
+"""
+
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.lifecycle.instances.run import Run
+from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.ledger import Ledger
+from sandkeeper_server.lifecycle.rules import changes
+from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
+from sandkeeper_server.link.guest import Guest
+from sandkeeper_server.link.replies import LinkLost, Reply, parse
+from sandkeeper_server.link.reports import Notice, NoticeKind
+from sandkeeper_server.store.database import STORE_SECONDS
+from sandkeeper_server.store.event_model import EventData, EventReason, EventType, NewEvent
+from sandkeeper_server.store.records import SandboxRecord, State
+
+_EVENT_TYPES = {
+    NoticeKind.SESSION_CREATED: EventType.SESSION_CREATED,
+    NoticeKind.SESSION_DELETED: EventType.SESSION_DELETED,
+    NoticeKind.COMMAND_FINISHED: EventType.COMMAND_FINISHED,
+}
+_PER_COMMIT = 100
+_LAST_LOOK_SECONDS = 5
+
+_Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,63}$")]
+
+
+class _Subject(Reply):
+    session_id: _Id = ""
+    command_id: _Id = ""
+    result: dict[_Id, Annotated[str, Field(max_length=1024)] | bool | int | float | None] | None = None
+
+
+class Outbox:
+    def __init__(self, ledger: Ledger, runs: Runs) -> None:
+        self._ledger = ledger
+        self._runs = runs
+
+    async def follow(self, run: Run, guest: Guest) -> None:
+        """Until the link is lost. Notices of health and of the main command only alert the supervisor."""
+        async with aclosing(guest.follow_outbox(run.record.outbox_position)) as batches:
+            async for batch in batches:
+                await self._commit(run, batch)
+                if any(notice.kind not in _EVENT_TYPES for notice in batch):
+                    run.attention.set()
+                await guest.acknowledge(batch[-1].position, Deadline.after(STORE_SECONDS))
+
+    async def collect(self, run: Run, guest: Guest, deadline: Deadline) -> None:
+        await self._commit(run, await guest.read_outbox(run.record.outbox_position, deadline))
+
+    async def collect_before_removal(self, uid: str, patience: float = _LAST_LOOK_SECONDS) -> None:
+        """What happened in a sandbox comes before its `sandbox.destroyed`, if its guest answers."""
+        deadline = Deadline.after(min(patience, _LAST_LOOK_SECONDS))
+        with suppress(SandkeeperError):
+            if self._runs.get(uid) is None:
+                await self._ledger.refresh(uid, deadline)
+            if (run := self._runs.get(uid)) is not None and _may_answer(run.record):
+                await self.collect(run, await run.reach(deadline), deadline)
+
+    async def _commit(self, run: Run, notices: Sequence[Notice]) -> None:
+        public = [notice for notice in notices if notice.kind in _EVENT_TYPES]
+        for start in range(0, len(public), _PER_COMMIT):
+            await self._ledger.change(run.record.uid, partial(_journal, public[start : start + _PER_COMMIT]))
+
+
+def _may_answer(record: SandboxRecord) -> bool:
+    """Whether its guest has taken work, and is not known to be dead or silent."""
+    if record.stop is not None and (record.stop.gone or record.stop.while_starting):
+        return False
+    return record.state is not State.STARTING and record.reason != EventReason.HEARTBEAT_LOST
+
+
+def _journal(notices: Sequence[Notice], record: SandboxRecord, at: Occasion) -> Change | None:
+    fresh = [notice for notice in notices if notice.position > record.outbox_position]
+    if not fresh:
+        return None
+    events = tuple(event for notice in fresh if (event := _to_event(notice, record, at)))
+    return Change(replace(record, outbox_position=fresh[-1].position), events)
+
+
+def _to_event(notice: Notice, record: SandboxRecord, at: Occasion) -> NewEvent | None:
+    try:
+        subject: dict[str, Any] = parse(_Subject, notice.data).model_dump()
+    except LinkLost:
+        return None
+    event = changes.event(record, at, _EVENT_TYPES[notice.kind])
+    return replace(
+        event,
+        time=min(at.now, max(notice.time, record.create_time)),
+        trace_id=notice.trace_id or event.trace_id,
+        data=EventData(instance_id=notice.instance_id, **subject),
+    )

@@ -1,0 +1,71 @@
+"""Takes a snapshot at a provider in such a way that one which is never recorded is deleted."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from sqlalchemy import Connection
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.lifecycle.background.cleanup import Cleaner
+from sandkeeper_server.lifecycle.ledger import Ledger
+from sandkeeper_server.lifecycle.rules import changes
+from sandkeeper_server.lifecycle.waiting import backoff
+from sandkeeper_server.observability.tracing import current_traceparent
+from sandkeeper_server.providers.contract import Instance, ProviderError, ProviderSnapshot, SandboxProvider
+from sandkeeper_server.store import cleanups
+from sandkeeper_server.store.records import SandboxRecord, SavedFiles
+
+# Not for the whole budget: a sandbox takes no work while a stop saves it.
+_ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class Saving:
+    files: SavedFiles
+    cleanup_id: str
+
+    def keep(self, connection: Connection) -> None:
+        """Call this in the transaction that records the files."""
+        cleanups.remove(connection, self.cleanup_id)
+
+
+class Saver:
+    def __init__(self, ledger: Ledger, cleaner: Cleaner) -> None:
+        self._ledger = ledger
+        self._cleaner = cleaner
+
+    @asynccontextmanager
+    async def saving(
+        self, record: SandboxRecord, provider: SandboxProvider, deadline: Deadline
+    ) -> AsyncIterator[Saving]:
+        """The snapshot's cleanup is stored before it is taken, and runs unless the block keeps the files."""
+        snapshot_uid, lease = uuid.uuid4().hex, deadline.remaining()
+        planned = changes.snapshot_cleanup(record, snapshot_uid, None, current_traceparent())
+        planned = replace(planned, watch_until=self._ledger.clock.now() + lease)
+        try:
+            await self._ledger.database.write(
+                lambda connection: self._ledger.add_cleanup(connection, planned, lease), deadline
+            )
+            taken = await _take(provider, Instance(record.uid, record.instance_id), snapshot_uid, deadline)
+            planned = replace(planned, reference=taken.reference, watch_until=0)
+            yield Saving(SavedFiles(snapshot_uid, taken.reference, taken.expire_time), planned.cleanup_id)
+        finally:
+            self._cleaner.hasten(planned)
+
+
+async def _take(
+    provider: SandboxProvider, instance: Instance, snapshot_uid: str, deadline: Deadline
+) -> ProviderSnapshot:
+    pauses = backoff(0.5, 5)
+    async with deadline.phase("snapshot", traced=False):
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return await provider.snapshot(instance, snapshot_uid, deadline)
+            except ProviderError as error:
+                if not error.transient:
+                    raise
+            await asyncio.sleep(next(pauses))
+        return await provider.snapshot(instance, snapshot_uid, deadline)

@@ -1,0 +1,1 @@
+"""What callers ask for: to create, use, change, inspect and destroy sandboxes."""

@@ -1,0 +1,182 @@
+"""How callers come to a running sandbox: waking it, waiting for its transitions, and reaching its guest."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
+from sandkeeper_server.lifecycle import quotas
+from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.ledger import Decide, Ledger, Watch
+from sandkeeper_server.lifecycle.placement import Placement
+from sandkeeper_server.lifecycle.requests.claims import Claims
+from sandkeeper_server.lifecycle.rules import changes
+from sandkeeper_server.lifecycle.waiting import backoff
+from sandkeeper_server.link.guest import Guest
+from sandkeeper_server.link.replies import GuestDraining
+from sandkeeper_server.store.event_model import EventReason
+from sandkeeper_server.store.records import Failure, SandboxRecord, State
+
+T = TypeVar("T")
+
+
+class Access:
+    def __init__(self, ledger: Ledger, placement: Placement, runs: Runs, claims: Claims) -> None:
+        self._ledger = ledger
+        self._placement = placement
+        self._runs = runs
+        self._claims = claims
+
+    async def use(self, tenant: str, sandbox_id: str, deadline: Deadline, if_uid: str = "") -> SandboxRecord:
+        """Find a sandbox that this server can act on. Acting on it shows that it is wanted."""
+        record = await self._ledger.find(tenant, sandbox_id, deadline, if_uid)
+        await self._placement.require(record, deadline)
+        await self._claims.use(record, deadline)
+        return record
+
+    async def with_guest(
+        self,
+        tenant: str,
+        sandbox_id: str,
+        deadline: Deadline,
+        work: Callable[[Guest], Awaitable[T]],
+        *,
+        if_instance_id: str = "",
+        if_uid: str = "",
+    ) -> T:
+        """Wakes the sandbox if need be. `work` is called again if it raises `GuestDraining`.
+
+        For a running sandbox that this server has a link to, this touches no database.
+        """
+        run = self._runs.find(tenant, sandbox_id)
+        if (
+            run is not None
+            and run.record.state.up
+            and (guest := run.ready) is not None
+            and if_instance_id in ("", guest.instance_id)
+            and if_uid in ("", run.record.uid)
+            and not self._claims.note_use(run.record)
+        ):
+            with suppress(GuestDraining):
+                return await work(guest)
+
+        record = await self.use(tenant, sandbox_id, deadline, if_uid)
+        pauses, setback = backoff(0.01, 1), None
+        while True:
+            record = await self._wake_for_work(record, if_instance_id, deadline)
+            if (run := self._runs.get(record.uid)) is not None and run.record.state.up:
+                _require_instance(run.record, if_instance_id)
+                try:
+                    guest = await run.reach(deadline)
+                except SandkeeperError as error:
+                    if not deadline.remaining():
+                        raise
+                    setback = error
+                else:
+                    with suppress(GuestDraining):
+                        return await work(guest)
+                # The instance is dead or stopping, and its record does not say so yet; or it is out of reach.
+                run.attention.set()
+            await asyncio.sleep(min(next(pauses), deadline.remaining()))
+            if not deadline.remaining():
+                raise _deadline_exceeded("connect", setback)
+
+    async def _wake_for_work(
+        self, record: SandboxRecord, if_instance_id: str, deadline: Deadline
+    ) -> SandboxRecord:
+        def wake(record: SandboxRecord, at: changes.Occasion) -> changes.Change | None:
+            _require_instance(record, if_instance_id)
+            return changes.request_start(record, at, EventReason.WOKEN)
+
+        try:
+            async with deadline.phase("waking"):
+                return await self._start(record, wake, Deadline.after(math.inf))
+        except DeadlineExceeded as error:
+            raise self._overdue(record.uid, error.phase) from None
+
+    async def start(
+        self, record: SandboxRecord, deadline: Deadline, *, no_wait: bool, allow_rollback: bool
+    ) -> SandboxRecord:
+        request = partial(changes.request_start, reason=EventReason.REQUESTED, allow_rollback=allow_rollback)
+        if no_wait:
+            return await self._ledger.revise(record, request, deadline)
+        try:
+            return await self._start(record, request, deadline)
+        except SandkeeperError as error:
+            if not (allow_rollback and error.reason is Reason.FILES_LOST):
+                raise
+        # It took that start to learn that the provider no longer has the files.
+        return await self._start(record, request, deadline)
+
+    async def _start(self, record: SandboxRecord, request: Decide, deadline: Deadline) -> SandboxRecord:
+        with self._ledger.watching(record.uid) as watch:
+            while (record := await self._ledger.revise(record, request, deadline)).state is State.STOPPING:
+                record = await self.outcome(record, watch, deadline)
+            return require_started(await self.outcome(record, watch, deadline))
+
+    async def stop(self, record: SandboxRecord, grace: float | None, deadline: Deadline) -> SandboxRecord:
+        with self._ledger.watching(record.uid) as watch:
+            record = await self._ledger.revise(record, partial(changes.request_stop, grace=grace), deadline)
+            record = await self.outcome(record, watch, deadline)
+        if record.state.up and record.failure is not None:
+            raise _to_error(record.failure)
+        return record
+
+    async def outcome(self, record: SandboxRecord, watch: Watch, deadline: Deadline) -> SandboxRecord:
+        """The record that ends the start or stop under way, if there is one."""
+        if record.state not in (State.STARTING, State.STOPPING):
+            return record
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(None if deadline.remaining() == math.inf else deadline.expires_at):
+                return await watch.leaving(record, record.state)
+        raise self._overdue(record.uid, "create" if record.state is State.STARTING else "terminate")
+
+    def _overdue(self, uid: str, phase: str) -> SandkeeperError:
+        """A start or stop that is under way here knows better than `phase` what held the caller up."""
+        run = self._runs.get(uid)
+        if run is None or not run.mine or run.record.state.up:
+            return DeadlineExceeded(phase)
+        if run.setback is not None and run.setback.reason is Reason.CAPACITY:
+            return _to_error(Failure(Reason.CAPACITY.name, run.setback.message, transient=True))
+        return _deadline_exceeded(run.deadline.current_phase, run.setback)
+
+
+def _deadline_exceeded(phase: str, setback: SandkeeperError | None) -> SandkeeperError:
+    overdue = DeadlineExceeded(phase)
+    if setback is not None:
+        overdue.message += f" (the last attempt failed: {setback.message})"
+    return overdue
+
+
+def require_started(record: SandboxRecord) -> SandboxRecord:
+    if record.state is State.FAILED and record.failure is not None:
+        raise _to_error(record.failure)
+    if not record.state.up:
+        raise SandkeeperError(
+            Reason.INTERRUPTED, f"sandbox '{record.sandbox_id}' was stopped while it was starting"
+        )
+    return record
+
+
+def _to_error(failure: Failure) -> SandkeeperError:
+    return SandkeeperError(
+        Reason.__members__.get(failure.reason, Reason.START_FAILED),
+        failure.message,
+        retry_after=quotas.RETRY_SECONDS if failure.transient else None,
+        metadata=failure.metadata,
+    )
+
+
+def _require_instance(record: SandboxRecord, if_instance_id: str) -> None:
+    alive = record.state.up or record.state is State.STARTING
+    if if_instance_id and not (alive and record.instance_id == if_instance_id):
+        now = f"its instance is now {record.instance_id}" if alive else f"it is {record.state}"
+        raise SandkeeperError(
+            Reason.INSTANCE_CHANGED,
+            f"that instance of sandbox '{record.sandbox_id}' has ended; {now}",
+            metadata={"instance_id": record.instance_id},
+        )

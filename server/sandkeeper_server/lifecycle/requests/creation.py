@@ -1,0 +1,174 @@
+"""Making sandboxes. The id is the retry key."""
+
+import asyncio
+import hashlib
+import json
+import secrets
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+
+from sqlalchemy import Connection
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
+from sandkeeper_server.lifecycle import quotas
+from sandkeeper_server.lifecycle.ledger import Ledger, Watch
+from sandkeeper_server.lifecycle.placement import Placement
+from sandkeeper_server.lifecycle.requests import claims
+from sandkeeper_server.lifecycle.requests.access import Access, require_started
+from sandkeeper_server.lifecycle.requests.claims import Claims
+from sandkeeper_server.lifecycle.requests.ports import new_token
+from sandkeeper_server.lifecycle.requests.removal import Remover
+from sandkeeper_server.lifecycle.requests.snapshots import snapshot_to_fork
+from sandkeeper_server.lifecycle.requests.views import NewSandbox
+from sandkeeper_server.lifecycle.rules import changes
+from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
+from sandkeeper_server.spec import IdleAction
+from sandkeeper_server.store import sandboxes
+from sandkeeper_server.store.event_model import EventReason, EventType
+from sandkeeper_server.store.records import SandboxRecord, State
+from sandkeeper_server.store.vault import Vault
+
+
+def seal(vault: Vault, secret_env: Mapping[str, str]) -> str:
+    return vault.seal(json.dumps(dict(secret_env))) if secret_env else ""
+
+
+def _fingerprint(new: NewSandbox) -> str:
+    """A stored format. Defaults are left out, so that a field added to the spec changes nothing."""
+    request = [new.spec.model_dump(mode="json", exclude_defaults=True), dict(new.labels)]
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+class Creator:
+    def __init__(
+        self,
+        ledger: Ledger,
+        placement: Placement,
+        claims: Claims,
+        access: Access,
+        remover: Remover,
+        vault: Vault,
+    ) -> None:
+        self._ledger = ledger
+        self._placement = placement
+        self._claims = claims
+        self._access = access
+        self._remover = remover
+        self._vault = vault
+
+    async def create(self, tenant: str, new: NewSandbox, deadline: Deadline, *, wait: bool) -> SandboxRecord:
+        while True:
+            draft = self._draft(tenant, new, deadline if wait else None)
+            with self._ledger.watching(draft.uid) as watch, self._waiting(draft, wait):
+                record = await self._ledger.transact(draft.uid, partial(self._insert, draft), deadline)
+                if record is not None:
+                    return await self._answer(record, watch, deadline) if wait else record
+            if (record := await self._repeat(draft, deadline, wait=wait)) is not None:
+                return record
+
+    def _waiting(self, record: SandboxRecord, wait: bool) -> AbstractContextManager[None]:
+        """A sandbox that is known to be wanted is never claimed again."""
+        return self._claims.waiting(record.uid) if wait and self._claims.unsettled(record) else nullcontext()
+
+    @asynccontextmanager
+    async def throwaway(
+        self, tenant: str, new: NewSandbox, deadline: Deadline
+    ) -> AsyncIterator[SandboxRecord]:
+        spec = new.spec.model_copy(update={"idle_action": IdleAction.DESTROY})
+        new = replace(new, sandbox_id=f"run-{secrets.token_hex(8)}", spec=spec)
+        draft = replace(self._draft(tenant, new, deadline), throwaway=True)
+        reason = EventReason.FINISHED
+        try:
+            with self._ledger.watching(draft.uid) as watch:
+                record = await self._ledger.transact(draft.uid, partial(self._insert, draft), deadline)
+                assert record is not None
+                record = require_started(await self._access.outcome(record, watch, deadline))
+            yield record
+        except (asyncio.CancelledError, DeadlineExceeded):
+            reason = EventReason.DEADLINE_EXCEEDED
+            raise
+        finally:
+            self._remover.destroy_later(draft.uid, reason)
+
+    def _draft(self, tenant: str, new: NewSandbox, claimed_until: Deadline | None) -> SandboxRecord:
+        lapse_time = claimed_until and self._claims.lapse_time(claimed_until)
+        return SandboxRecord(
+            uid=uuid.uuid4().hex,
+            tenant=tenant,
+            sandbox_id=new.sandbox_id or f"sb-{secrets.token_hex(8)}",
+            fingerprint=_fingerprint(new),
+            spec=new.spec,
+            labels=dict(new.labels),
+            sealed_secrets=seal(self._vault, new.secret_env),
+            ports={new.spec.port: new_token()} if new.spec.port else {},
+            claims={self._ledger.server_id: lapse_time} if lapse_time else {},
+            create_time=0,
+        )
+
+    def _insert(
+        self, draft: SandboxRecord, connection: Connection, _: SandboxRecord | None, at: Occasion
+    ) -> Change | None:
+        """None if the id is taken."""
+        sandboxes.lock_admission(connection)
+        if sandboxes.find(connection, draft.tenant, draft.sandbox_id) is not None:
+            return None
+        snapshot = snapshot_to_fork(connection, draft, at) if draft.spec.snapshot_id else None
+        spec = self._placement.resolve(draft.spec, snapshot)
+        quotas.admit_sandbox(connection, at.settings, draft.tenant)
+        record = replace(
+            draft,
+            spec=spec,
+            host=self._placement.host_for(spec),
+            base=snapshot.files if snapshot else None,
+            create_time=at.now,
+            expire_time=at.now + spec.ttl if spec.ttl else None,
+        )
+        change = changes.request_start(record, at, EventReason.REQUESTED)
+        assert change is not None
+        assert change.record is not None
+        created = changes.event(
+            change.record, at, EventType.SANDBOX_CREATED, EventReason.REQUESTED, snapshot_id=spec.snapshot_id
+        )
+        return replace(change, events=(created,))
+
+    async def _repeat(self, draft: SandboxRecord, deadline: Deadline, *, wait: bool) -> SandboxRecord | None:
+        """Answer for the sandbox that has the id. None if it has been destroyed meanwhile."""
+        record = await self._ledger.database.read(
+            lambda connection: sandboxes.find(connection, draft.tenant, draft.sandbox_id), deadline
+        )
+        if record is None:
+            return None
+        if record.fingerprint != draft.fingerprint:
+            raise SandkeeperError(
+                Reason.SANDBOX_EXISTS,
+                f"sandbox '{record.sandbox_id}' was created by a different request; "
+                "destroy it, or pick another id",
+            )
+        if not wait:
+            await self._claims.use(record, deadline)
+        here = self._placement.reachable(record) is not None
+
+        def rejoin(record: SandboxRecord, at: Occasion) -> Change | None:
+            if record.claims and draft.claim_time is not None:
+                record = claims.extend(record, at, draft.claim_time)
+            # The caller was told to try again.
+            if here and record.state is State.FAILED and record.failure and record.failure.transient:
+                return changes.request_start(record, at, EventReason.REQUESTED)
+            return Change(record) if record.claims else None
+
+        with self._ledger.watching(record.uid) as watch, self._waiting(record, wait):
+            record = await self._ledger.change(record.uid, rejoin, deadline)
+            if record is None or not wait:
+                return record
+            return await self._answer(record, watch, deadline)
+
+    async def _answer(self, record: SandboxRecord, watch: Watch, deadline: Deadline) -> SandboxRecord:
+        awaited = record.state is State.STARTING
+        if awaited:
+            record = await self._access.outcome(record, watch, deadline)
+        await self._claims.settle(record, deadline)
+        return require_started(record) if awaited or record.state is State.FAILED else record

@@ -1,0 +1,112 @@
+"""What callers can ask about sandboxes. None of it wakes one, or counts as activity."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from sqlalchemy import Connection
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.ledger import Ledger
+from sandkeeper_server.lifecycle.placement import Placement
+from sandkeeper_server.lifecycle.requests.views import Counts, HealthView, SandboxView
+from sandkeeper_server.lifecycle.rules import exits
+from sandkeeper_server.providers.contract import Instance, Usage
+from sandkeeper_server.store import cleanups, sandboxes
+from sandkeeper_server.store.listing import Page, Query
+from sandkeeper_server.store.records import Files, SandboxRecord, State
+
+_FRESHNESS_SECONDS = 0.25
+"""How long a get waits for the guest's own times before it makes do with the last heartbeat's."""
+_ANSWER_SECONDS = 5
+_DETAIL_BYTES = 2000
+
+
+class Inspector:
+    def __init__(self, ledger: Ledger, placement: Placement, runs: Runs) -> None:
+        self._ledger = ledger
+        self._placement = placement
+        self._runs = runs
+
+    async def get(self, tenant: str, sandbox_id: str, deadline: Deadline) -> SandboxView:
+        record = await self._ledger.find(tenant, sandbox_id, deadline)
+        run = self._runs.get(record.uid)
+        if run is not None and record.state.up and (guest := run.ready) is not None:
+            with suppress(SandkeeperError):
+                run.observe(await guest.status(deadline.within(_FRESHNESS_SECONDS)))
+        return self.view(record)
+
+    async def list(self, query: Query, states: Collection[State], deadline: Deadline) -> Page[SandboxView]:
+        page = await self._ledger.database.read(
+            lambda connection: sandboxes.page(connection, query, states), deadline
+        )
+        return page.map(self.view)
+
+    async def check_health(self, tenant: str, sandbox_id: str, deadline: Deadline) -> HealthView:
+        record = await self._ledger.find(tenant, sandbox_id, deadline)
+        if record.state.up:
+            await self._placement.require(record, deadline)
+            record = await self._ledger.refresh(record.uid, deadline) or record
+        if not record.state.up or (run := self._runs.get(record.uid)) is None:
+            why = record.message or record.reason
+            return HealthView(False, f"the sandbox is {record.state}" + (f" ({why})" if why else ""))
+        check = record.spec.health_check
+        patience = deadline.within(_ANSWER_SECONDS + (check.timeout if check else 0))
+        try:
+            health = await (await run.reach(patience)).check_health(patience)
+        except SandkeeperError as error:
+            if not deadline.remaining():
+                raise
+            run.attention.set()
+            return HealthView(False, f"the sandbox does not answer ({error.reason.name})")
+        passed = "the health check passed" if check else "the sandbox answers"
+        return HealthView(
+            health.healthy, passed if health.healthy else exits.printable(health.detail, _DETAIL_BYTES)
+        )
+
+    async def usage(self, tenant: str, sandbox_id: str, deadline: Deadline) -> Usage:
+        record = await self._ledger.find(tenant, sandbox_id, deadline)
+        provider = await self._placement.require(record, deadline)
+        if record.files is not Files.PROVIDER:
+            return Usage()
+        async with deadline.phase("guest", traced=False):
+            return await provider.usage(Instance(record.uid, record.instance_id), deadline)
+
+    async def counts(self, deadline: Deadline) -> Counts:
+        settings = self._ledger.settings
+        since = self._ledger.clock.now() - settings.breaker_reset_timeout
+
+        def count(connection: Connection) -> Counts:
+            return Counts(
+                sandboxes_by_state=sandboxes.count_by_state(connection),
+                pending_cleanups=cleanups.count_pending(connection),
+                open_breakers=sandboxes.count_failing(connection, settings.breaker_threshold, since),
+            )
+
+        return await self._ledger.database.read(count, deadline)
+
+    def view(self, record: SandboxRecord) -> SandboxView:
+        run = self._runs.get(record.uid)
+        times = run if run is not None and record.state.up and run.last_activity_time else record
+        saved = record.base if record.files is Files.BASE else None
+        return SandboxView(
+            sandbox_id=record.sandbox_id,
+            uid=record.uid,
+            instance_id=record.instance_id,
+            state=record.state,
+            state_reason=str(record.reason),
+            state_message=record.message,
+            spec=record.spec,
+            labels=record.labels,
+            healthy=record.state is State.RUNNING,
+            ports=record.ports,
+            pid=record.pid,
+            restart_count=record.restart_count,
+            last_exit=record.last_exit,
+            last_health_check_time=times.last_health_check_time,
+            create_time=record.create_time,
+            last_activity_time=times.last_activity_time,
+            expire_time=record.expire_time,
+            files_expire_time=saved.expire_time if saved else None,
+        )

@@ -1,0 +1,260 @@
+"""The snapshots that callers name. The id is the retry key."""
+
+import asyncio
+import secrets
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from sqlalchemy import Connection
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import Reason, SandkeeperError, ShuttingDown
+from sandkeeper_server.lifecycle import quotas
+from sandkeeper_server.lifecycle.background.cleanup import Cleaner
+from sandkeeper_server.lifecycle.instances.saving import Saver, Saving
+from sandkeeper_server.lifecycle.ledger import Ledger, Publication
+from sandkeeper_server.lifecycle.placement import Placement, elsewhere
+from sandkeeper_server.lifecycle.requests.access import Access
+from sandkeeper_server.lifecycle.requests.views import SnapshotView
+from sandkeeper_server.lifecycle.rules import changes, decisions
+from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
+from sandkeeper_server.lifecycle.waiting import KeyedLock, join
+from sandkeeper_server.observability.tracing import current_traceparent, owned_span
+from sandkeeper_server.store import sandboxes, servers, snapshots
+from sandkeeper_server.store.cleanups import Cleanup
+from sandkeeper_server.store.database import STORE_SECONDS
+from sandkeeper_server.store.event_model import EventReason, EventType
+from sandkeeper_server.store.listing import Page, Query
+from sandkeeper_server.store.records import Files, SandboxRecord, SavedFiles, SnapshotRecord, State
+from sandkeeper_server.tasks import OwnedTasks
+
+
+@dataclass(frozen=True)
+class _Taking:
+    sandbox_uid: str
+    task: asyncio.Task[SnapshotRecord]
+    deadline: Deadline
+
+
+class Snapshots:
+    def __init__(
+        self,
+        ledger: Ledger,
+        placement: Placement,
+        access: Access,
+        saver: Saver,
+        cleaner: Cleaner,
+        files: KeyedLock,
+        tasks: OwnedTasks,
+    ) -> None:
+        self._ledger = ledger
+        self._database = ledger.database
+        self._placement = placement
+        self._access = access
+        self._saver = saver
+        self._cleaner = cleaner
+        self._files = files
+        self._tasks = tasks
+        self._taking: dict[tuple[str, str], _Taking] = {}
+        ledger.listeners.append(self._on_publication)
+
+    def _on_publication(self, publication: Publication) -> None:
+        if publication.record is None:
+            for taking in self._taking.values():
+                if taking.sandbox_uid == publication.uid:
+                    taking.task.cancel()
+
+    async def create(
+        self,
+        tenant: str,
+        sandbox_id: str,
+        deadline: Deadline,
+        *,
+        snapshot_id: str = "",
+        labels: Mapping[str, str] | None = None,
+    ) -> SnapshotView:
+        """It goes on after the deadline, and the same request again waits for it."""
+        snapshot_id, labels = snapshot_id or f"snap-{secrets.token_hex(8)}", dict(labels or {})
+        key = tenant, snapshot_id
+        snapshot = await self._database.read(lambda connection: snapshots.find(connection, *key), deadline)
+        if snapshot is None:
+            source = await self._access.use(tenant, sandbox_id, deadline)
+            if key not in self._taking:
+                own = Deadline.after(self._ledger.settings.snapshot_timeout)
+                task = self._tasks.spawn(
+                    self._take(source, snapshot_id, labels, own), f"snapshot {source.uid}"
+                )
+                self._taking[key] = _Taking(source.uid, task, own)
+                task.add_done_callback(lambda _: self._taking.pop(key))
+            taking = self._taking[key]
+            try:
+                snapshot = await join(taking.task, taking.deadline, deadline, _interrupted(source))
+            except SandkeeperError as error:
+                raise (ShuttingDown() if self._ledger.closed else error) from None
+        if (snapshot.sandbox_id, snapshot.labels) != (sandbox_id, labels):
+            raise SandkeeperError(
+                Reason.SNAPSHOT_EXISTS,
+                f"snapshot '{snapshot_id}' was made by a different request; delete it, or pick another id",
+            )
+        return _view(snapshot)
+
+    async def list(
+        self,
+        tenant: str,
+        deadline: Deadline,
+        *,
+        sandbox_id: str = "",
+        labels: Mapping[str, str] | None = None,
+        page_size: int = 100,
+        page_token: str = "",
+    ) -> Page[SnapshotView]:
+        query = Query(tenant=tenant, labels=labels or {}, page_size=page_size, page_token=page_token)
+        return await self._database.read(
+            lambda connection: snapshots.page(connection, query, sandbox_id).map(_view), deadline
+        )
+
+    async def delete(self, tenant: str, snapshot_id: str, deadline: Deadline) -> None:
+        """Its files are removed in the background, once no sandbox depends on them."""
+        traceparent = current_traceparent()
+
+        def forget(connection: Connection) -> Cleanup:
+            snapshot = _require(connection, tenant, snapshot_id)
+            snapshots.delete(connection, snapshot)
+            files = snapshot.files
+            cleanup = changes.snapshot_cleanup(snapshot, files.snapshot_uid, files.reference, traceparent)
+            return self._ledger.add_cleanup(connection, cleanup)
+
+        # In a task of its own: a caller that left during the commit would leave the cleanup to its lease.
+        async def delete() -> None:
+            self._cleaner.begin(await self._database.write(forget, own))
+
+        own = Deadline.after(STORE_SECONDS)
+        await join(self._tasks.spawn(delete(), f"delete {snapshot_id}"), own, deadline, ShuttingDown())
+
+    async def _take(
+        self, source: SandboxRecord, snapshot_id: str, labels: Mapping[str, str], deadline: Deadline
+    ) -> SnapshotRecord:
+        ledger = self._ledger
+        with owned_span("snapshot", deadline.remaining()), ledger.watching(source.uid) as watch:
+            await self._database.read(
+                lambda connection: quotas.admit_snapshot(connection, ledger.settings, source.tenant), deadline
+            )
+            while True:
+                async with self._files.holding(source.uid, deadline):
+                    current = await ledger.refresh(source.uid, deadline)
+                    if current is None:
+                        raise _interrupted(source)
+                    if current.state not in (State.STARTING, State.STOPPING):
+                        return await self._take_settled(current, snapshot_id, labels, deadline)
+                await self._access.outcome(current, watch, deadline)
+
+    async def _take_settled(
+        self, source: SandboxRecord, snapshot_id: str, labels: Mapping[str, str], deadline: Deadline
+    ) -> SnapshotRecord:
+        provider = await self._placement.require(source, deadline)
+        if not provider.capabilities.snapshots:
+            raise SandkeeperError(
+                Reason.SPEC_UNSUPPORTED, f"the provider '{source.spec.provider}' has no snapshots"
+            )
+        if source.files is not Files.PROVIDER:
+            return await self._record(
+                source, snapshot_id, labels, _base_of(source, self._ledger.clock.now()), None
+            )
+        async with self._saver.saving(source, provider, deadline) as saving:
+            return await self._record(source, snapshot_id, labels, saving.files, saving)
+
+    async def _record(
+        self,
+        source: SandboxRecord,
+        snapshot_id: str,
+        labels: Mapping[str, str],
+        files: SavedFiles,
+        saving: Saving | None,
+    ) -> SnapshotRecord:
+        """Returns the snapshot that has the id, which is another server's if that was first."""
+        keeps_files = self._placement.providers[source.spec.provider].capabilities.keeps_files
+        stored: list[SnapshotRecord] = []
+
+        def insert(connection: Connection, record: SandboxRecord | None, at: Occasion) -> Change | None:
+            if record is None or (saving is None and record.base != files):
+                raise _interrupted(source)
+            sandboxes.lock_admission(connection)
+            if (earlier := snapshots.find(connection, source.tenant, snapshot_id)) is not None:
+                stored.append(earlier)
+                return None
+            quotas.admit_snapshot(connection, at.settings, source.tenant)
+            stored.append(
+                SnapshotRecord(
+                    uid=uuid.uuid4().hex,
+                    tenant=source.tenant,
+                    snapshot_id=snapshot_id,
+                    sandbox_id=source.sandbox_id,
+                    provider=source.spec.provider,
+                    image=source.spec.image,
+                    host=source.host,
+                    labels=labels,
+                    create_time=at.now,
+                    files=files,
+                )
+            )
+            snapshots.insert(connection, stored[-1])
+            if saving is not None:
+                saving.keep(connection)
+            if not keeps_files and record.state.up and record.instance_id == source.instance_id:
+                # These are now the newest files that a rollback can have.
+                record = replace(record, base=files)
+            event = changes.event(
+                record, at, EventType.SNAPSHOT_CREATED, EventReason.REQUESTED, snapshot_id=snapshot_id
+            )
+            return Change(record, (event,))
+
+        await self._ledger.transact(source.uid, insert)
+        return stored[-1]
+
+
+def snapshot_to_fork(connection: Connection, fork: SandboxRecord, at: Occasion) -> SnapshotRecord:
+    """It stays locked, so that it is not deleted before the fork's record names its files."""
+    snapshot = _require(connection, fork.tenant, fork.spec.snapshot_id)
+    if snapshot.files.expire_time is not None and snapshot.files.expire_time <= at.now:
+        raise SandkeeperError(
+            Reason.FILES_LOST, f"the provider no longer keeps snapshot '{snapshot.snapshot_id}'"
+        )
+    if snapshot.host not in ("", at.server_id) and (host := servers.get(connection, snapshot.host)):
+        raise elsewhere(f"snapshot '{snapshot.snapshot_id}'", host)
+    return snapshot
+
+
+def _require(connection: Connection, tenant: str, snapshot_id: str) -> SnapshotRecord:
+    snapshot = snapshots.find(connection, tenant, snapshot_id, lock=True)
+    if snapshot is None:
+        raise SandkeeperError(Reason.SNAPSHOT_NOT_FOUND, f"snapshot '{snapshot_id}' does not exist")
+    return snapshot
+
+
+def _base_of(source: SandboxRecord, now: float) -> SavedFiles:
+    if source.files is Files.LOST or decisions.files_missing(source) or decisions.base_expired(source, now):
+        raise changes.files_lost(source, now)
+    if source.base is None:
+        raise SandkeeperError(
+            Reason.SANDBOX_NOT_RUNNING,
+            f"sandbox '{source.sandbox_id}' has never run, so it has no files to save",
+        )
+    return source.base
+
+
+def _interrupted(source: SandboxRecord) -> SandkeeperError:
+    return SandkeeperError(
+        Reason.INTERRUPTED, f"sandbox '{source.sandbox_id}' ended before its snapshot was taken"
+    )
+
+
+def _view(snapshot: SnapshotRecord) -> SnapshotView:
+    return SnapshotView(
+        snapshot_id=snapshot.snapshot_id,
+        sandbox_id=snapshot.sandbox_id,
+        provider=snapshot.provider,
+        labels=snapshot.labels,
+        create_time=snapshot.create_time,
+        expire_time=snapshot.files.expire_time,
+    )

@@ -1,0 +1,1 @@
+"""States, decisions and changes, as pure functions."""

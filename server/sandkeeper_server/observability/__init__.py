@@ -1,0 +1,1 @@
+"""Spans, metrics and the server's log."""

@@ -1,0 +1,1 @@
+"""The command `sandkeeper-server`: its settings, and its data directory."""

@@ -1,0 +1,163 @@
+"""The command `sandkeeper-server`."""
+
+import argparse
+import asyncio
+import logging
+import os
+import resource
+import secrets
+import shlex
+import signal
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import uvloop
+
+from sandkeeper_server.admin import api_keys, certificate, doctor
+from sandkeeper_server.api.access import DEFAULT_TENANT
+from sandkeeper_server.app import EPHEMERAL_CLEANUP_SECONDS, serving
+from sandkeeper_server.clock import Clock
+from sandkeeper_server.errors import SandkeeperError, StartupError
+from sandkeeper_server.observability import telemetry
+from sandkeeper_server.startup import configuration
+from sandkeeper_server.startup.settings import Settings, settings_model
+from sandkeeper_server.store.keys import Role
+
+logger = logging.getLogger(__name__)
+
+
+def main() -> None:
+    arguments = _parser().parse_args()
+    try:
+        settings = configuration.load(settings_model(), vars(arguments), os.environ)
+        telemetry.configure_logging(settings)
+        match arguments.command, getattr(arguments, "action", None):
+            case None, _:
+                uvloop.run(_serve(settings))
+            case "doctor", _:
+                sys.exit(doctor.report(settings, as_json=arguments.json))
+            case "certificate", _:
+                certificate.make_certificate(arguments.hosts, arguments.directory)
+            case "keys", "create":
+                uvloop.run(api_keys.create_key(settings, arguments.name, arguments.tenant, arguments.role))
+            case "keys", "list":
+                uvloop.run(api_keys.list_keys(settings))
+            case "keys", "revoke":
+                uvloop.run(api_keys.revoke_key(settings, arguments.key_id))
+    except (StartupError, SandkeeperError, OSError) as error:
+        sys.exit(f"sandkeeper-server: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="sandkeeper-server",
+        usage="%(prog)s [--listen ADDRESS] [--data-dir DIR] [--config FILE] [SETTING ...] [COMMAND]",
+        description="Serve isolated Linux sandboxes over gRPC. A setting is a flag (--idle-timeout 10m), a "
+        'variable (SANDKEEPER_IDLE_TIMEOUT=10m) or a line in the config file (idle_timeout = "10m").',
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('sandkeeper')}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND", prog=parser.prog)
+
+    def add(
+        group: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, summary: str
+    ) -> argparse.ArgumentParser:
+        epilog = "It also takes the server's settings, such as --data-dir and --config."
+        command = group.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        configuration.add_flags(command, settings_model(), listed=False)
+        return command
+
+    keys = add(commands, "keys", "Make, list and revoke API keys.").add_subparsers(
+        dest="action", required=True
+    )
+    create = add(keys, "create", "Make a key and print it. From then on every call needs a key.")
+    create.add_argument("--name", default="", help="Who or what it is for.")
+    create.add_argument(
+        "--tenant", default=DEFAULT_TENANT, help="Whose sandboxes it sees. [default: default]"
+    )
+    create.add_argument("--role", type=Role, choices=list(Role), default=Role.FULL, help="[default: full]")
+    add(keys, "list", "List the keys.")
+    add(keys, "revoke", "Revoke a key, and end its open calls.").add_argument("key_id")
+    tls = add(commands, "certificate", "Make a self-signed TLS certificate.")
+    tls.add_argument("hosts", nargs="+", metavar="HOST", help="A name or an address that clients connect to.")
+    tls.add_argument("--directory", type=Path, default=Path(), help="Where to write it. [default: .]")
+    add(commands, "doctor", "Say what this host supports.").add_argument("--json", action="store_true")
+    configuration.add_flags(parser, settings_model())
+    return parser
+
+
+async def _serve(settings: Settings) -> None:
+    for variable in configuration.ignored_variables(settings_model(), os.environ):
+        logger.warning("%s is not a setting, and is ignored", variable)
+    _allow_many_descriptors()
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+            loop.add_signal_handler(number, stop.set)
+    if settings.ephemeral:
+        settings = _with_private_data(settings)
+        threading.Thread(target=_stop_when_stdin_closes, args=(loop, stop), daemon=True).start()
+    async with serving(settings, Clock()) as address:
+        with suppress(BrokenPipeError):
+            print(_greeting(settings, address), flush=True)
+        await stop.wait()
+        _exit_within(settings.shutdown_timeout + (EPHEMERAL_CLEANUP_SECONDS if settings.ephemeral else 0))
+
+
+def _exit_within(seconds: float) -> None:
+    """A thread that waits for a frozen database or resolver cannot be interrupted, and Python would join it.
+
+    Leaving it loses nothing, since the server is made to be killed at any moment.
+    """
+
+    def give_up() -> None:
+        logger.error("still stopping after %g s; exiting without the rest", seconds)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+
+
+def _allow_many_descriptors() -> None:
+    """Each running sandbox holds a few, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 20), hard))
+
+
+def _with_private_data(settings: Settings) -> Settings:
+    """An ephemeral server destroys all that it finds, so it never picks up the usual data by default."""
+    if settings.database_url is not None:
+        raise StartupError("ephemeral would destroy the other replicas' sandboxes; leave out database_url")
+    if "data_dir" in settings.model_fields_set:
+        return settings
+    data_dir = Path(tempfile.gettempdir()) / f"sandkeeper-{secrets.token_hex(8)}"
+    return settings.model_copy(update={"data_dir": data_dir})
+
+
+def _stop_when_stdin_closes(loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    with suppress(OSError):
+        while os.read(0, 4096):
+            pass
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(stop.set)
+
+
+def _greeting(settings: Settings, address: str) -> str:
+    """Programs that start a server read the address from the first line."""
+    certificate = settings.tls_certificate_file
+    transport = f"-cacert {shlex.quote(str(certificate))}" if certificate else "-plaintext"
+    return (
+        f"Sandkeeper is listening on {address}\n"
+        f"Its data is in {settings.data_dir}. Try a first call:\n\n"
+        f'  grpcurl {transport} -d \'{{"command": {{"script": "uname -a"}}}}\' '
+        f"{address} sandkeeper.v1.SandboxService/RunOnce\n"
+    )
