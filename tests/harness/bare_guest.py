@@ -7,6 +7,7 @@ The guest has its own PID and network namespaces. `directory` keeps its files, s
 """
 
 import asyncio
+import contextlib
 import functools
 import json
 import os
@@ -23,6 +24,7 @@ from sandkeeper_server.link.stream import SocketStream
 from sandkeeper_server.providers import guest_bundle
 from sandkeeper_server.providers.local import system_calls
 from sandkeeper_server.spec import SandboxSpec
+from tests.harness.released_guest import shipping_released_guest
 
 PYTHON = os.path.realpath(sys.executable)
 BUNDLE = "/opt/sandkeeper"
@@ -37,22 +39,35 @@ _ROOT_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETU
 
 
 @functools.cache
-def _bundle():
+def _bundle(release):
     parent = tempfile.TemporaryDirectory(prefix="sandkeeper-bundle-")
-    return parent, guest_bundle.build(Path(parent.name))
+    with shipping_released_guest(release) if release else contextlib.nullcontext():
+        return parent, guest_bundle.build(Path(parent.name))
 
 
 class BareGuest:
-    """With `users`, which needs root, the guest is root and the sandbox has `sandbox` and `other` too."""
+    """With `users`, which needs root, the guest is root and the sandbox has `sandbox` and `other` too.
+
+    With `release`, the guest is that release's. Set it to None, and the next `start` is an upgrade.
+    """
 
     def __init__(
-        self, directory, *, users=False, bwrap=("--as-pid-1",), secret_env=None, proxy=False, **spec
+        self,
+        directory,
+        *,
+        users=False,
+        bwrap=("--as-pid-1",),
+        secret_env=None,
+        proxy=False,
+        release=None,
+        **spec,
     ):
         self.directory = Path(directory)
         self.workspace = self.directory / "workspace"
         self.state = self.directory / "state"
         self.sandbox_uid = uuid.uuid4().hex
         self.generation = 0
+        self.release = release
         self.spec = SandboxSpec(**spec)
         self._options = {"users": users, "secret_env": secret_env or {}, "proxy": proxy}
         self._bwrap = bwrap
@@ -149,4 +164,4 @@ class BareGuest:
             argv += ["--ro-bind", str(self.directory / name), f"/etc/{name}"]
         for path in ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", sys.base_prefix):
             argv += ["--ro-bind-try", path, path]
-        return [*argv, "--ro-bind", str(_bundle()[1]), BUNDLE, *self._bwrap]
+        return [*argv, "--ro-bind", str(_bundle(self.release)[1]), BUNDLE, *self._bwrap]

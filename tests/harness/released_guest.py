@@ -1,0 +1,27 @@
+"""The guest as an earlier release shipped it, for tests of what happens after an upgrade.
+
+    with shipping_released_guest():
+        ...  # Providers that are opened here give their sandboxes the released guest.
+
+Each archive in tests/compatibility/guests is `git archive` of that release's `sandkeeper_guest`.
+"""
+
+import tarfile
+from pathlib import Path
+from unittest import mock
+
+from sandkeeper_server.providers import guest_bundle
+
+_ARCHIVES = Path(__file__).parents[1] / "compatibility" / "guests"
+
+
+def released_guest_sources(release=1):
+    """What `guest_bundle.sources()` returned in that release."""
+    with tarfile.open(_ARCHIVES / f"{release}.tar.gz") as archive:
+        files = sorted((member for member in archive if member.isfile()), key=lambda member: member.name)
+        return {member.name: archive.extractfile(member).read() for member in files}
+
+
+def shipping_released_guest(release=1):
+    """A context in which every bundle that this process builds holds the released guest."""
+    return mock.patch.object(guest_bundle, "sources", return_value=released_guest_sources(release))
