@@ -11,9 +11,7 @@ from sandkeeper_guest.config import Defaults
 from sandkeeper_guest.guest import Guest
 from sandkeeper_guest.runtime import links, loop
 from sandkeeper_guest.runtime.protection import protect
-
-RUN_DIRECTORY = "/run/sandkeeper"
-STATE_DIRECTORY = "/var/lib/sandkeeper"
+from sandkeeper_guest.storage import RUN_DIRECTORY, STATE_DIRECTORY
 
 # These describe the guest's own process or user; Python sets LC_CTYPE when there is no locale.
 _NOT_INHERITED = {"HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE"}

@@ -12,6 +12,7 @@ from sandkeeper_guest.errors import Draining, GuestError
 from sandkeeper_guest.log import Log
 from sandkeeper_guest.outbox import NOTICES_OWED, Outbox
 from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime.oom import OomWatch
 from sandkeeper_guest.runtime.processes import Processes
 from sandkeeper_guest.storage import StateDirectory
 from sandkeeper_guest.workload import Workload
@@ -51,6 +52,7 @@ class Guest:
         """For working files, which end with the instance. Sandboxed code may have deleted them."""
         self.state = StateDirectory(state_directory)
         self.processes = Processes()
+        self.oom = OomWatch()
         self.activity = Activity()
         self.before_shutdown: list[Callable[[], Awaitable[object]]] = []
         """Called when a stop begins, before any process is signalled."""

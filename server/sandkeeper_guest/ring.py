@@ -11,13 +11,13 @@ import sys
 from _collections import deque
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.protocol.limits import GENERATION_SHIFT
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandkeeper_guest.storage import StateDirectory
 
-GENERATION_SHIFT = 40
 _RECORD_OVERHEAD = 128
 
 

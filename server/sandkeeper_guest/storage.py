@@ -5,6 +5,11 @@ from __future__ import annotations
 import os
 import stat
 
+RUN_DIRECTORY = "/run/sandkeeper"
+"""The guest's working files. It should be a tmpfs."""
+STATE_DIRECTORY = "/var/lib/sandkeeper"
+"""The guest's kept files. It must be writable, and a part of what stops and snapshots keep."""
+
 _OWNER_MARKER = "sandbox"
 
 

@@ -51,6 +51,10 @@ class Reason(Enum):
     PROVIDER_UNAVAILABLE = Code.UNAVAILABLE, "The provider cannot be reached at the moment."
     PROVIDER_FAILED = Code.FAILED_PRECONDITION, "The provider refused, and repeating will not help."
     LINK_LOST = Code.UNAVAILABLE, "The connection to the sandbox broke during the call."
+    GUEST_OUTDATED = (
+        Code.FAILED_PRECONDITION,
+        "The sandbox has run since before an upgrade; stop and start it.",
+    )
     SNAPSHOT_NOT_FOUND = Code.NOT_FOUND, "No such snapshot."
     SNAPSHOT_EXISTS = Code.ALREADY_EXISTS, "The snapshot id is taken by a different request."
 
@@ -130,3 +134,9 @@ class ShuttingDown(SandkeeperError):
 
 class StartupError(Exception):
     """The server cannot start. The message names the cause and the fix, and is shown without a traceback."""
+
+
+def printable(text: str, limit: int | None = None) -> str:
+    """Text that is safe in a terminal, a log and the store, whoever wrote it. At most `limit` bytes of it."""
+    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
+    return escaped.encode()[:limit].decode(errors="ignore")

@@ -183,6 +183,10 @@ class LinkLostError(UnavailableError, reason="LINK_LOST"):
     """The connection to the sandbox broke during the call."""
 
 
+class GuestOutdatedError(FailedPreconditionError, reason="GUEST_OUTDATED"):
+    """The sandbox has run since before an upgrade; stop and start it."""
+
+
 class SnapshotNotFoundError(NotFoundError, reason="SNAPSHOT_NOT_FOUND"):
     """No such snapshot."""
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import _signal as signal
 from time import monotonic
 
-from sandkeeper_guest.commands.limits import MIB, SPOOL_BYTES
 from sandkeeper_guest.commands.output import Output
 from sandkeeper_guest.commands.spool import STDERR
+from sandkeeper_guest.protocol.limits import MIB, SPOOL_BYTES
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
@@ -15,11 +15,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from sandkeeper_guest.commands.descendants import Descendants
-    from sandkeeper_guest.commands.oom import OomWatch
     from sandkeeper_guest.commands.spool import Spool
     from sandkeeper_guest.commands.stdin import Stdin
     from sandkeeper_guest.log import Log
+    from sandkeeper_guest.runtime.descendants import Descendants
     from sandkeeper_guest.runtime.users import User
 
 _AHEAD_OF_READER = 1 * MIB
@@ -156,14 +155,14 @@ class Command:
             except TimeoutError:
                 pass
 
-    def conclude(self, code: int, oom: OomWatch, *, shell_restarted: bool = False) -> None:
+    def conclude(self, code: int, *, oom_killed: bool = False, shell_restarted: bool = False) -> None:
         """`code` is an exit code, or minus a signal."""
         number = max(0, -code)
         if self.ending:
             number = signal.SIGKILL if number == signal.SIGKILL else self._ending_signal
         exit_code = 128 + number if number else code
         outcome = self.ending or ("SIGNALED" if number else "EXITED")
-        if exit_code and not self.ending and oom.rose():
+        if exit_code and not self.ending and oom_killed:
             outcome = "OUT_OF_MEMORY"
         self._finish(outcome, exit_code, signal=number, shell_restarted=shell_restarted)
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from time import time
 
-from sandkeeper_guest.commands import limits
 from sandkeeper_guest.commands.command import Command, Request
-from sandkeeper_guest.commands.descendants import make_tag
 from sandkeeper_guest.commands.records import Records
 from sandkeeper_guest.commands.spool import Spool
 from sandkeeper_guest.commands.stdin import Stdin
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.outbox import NOTICES_OWED
+from sandkeeper_guest.protocol import limits
 from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime.descendants import make_tag
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ import _signal as signal
 from time import time
 
 from sandkeeper_guest import frames
-from sandkeeper_guest.commands.descendants import Descendants
-from sandkeeper_guest.commands.limits import MAX_OUTPUT_BYTES, MIB, SPOOL_BYTES
 from sandkeeper_guest.commands.sessions import Sessions
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.protocol.limits import MAX_OUTPUT_BYTES, MIB, SPOOL_BYTES
 from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime.descendants import Descendants
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

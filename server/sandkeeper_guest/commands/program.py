@@ -7,11 +7,10 @@ import os
 import resource
 
 from sandkeeper_guest.commands.command import CannotStart
-from sandkeeper_guest.commands.descendants import RLIMIT_LOCKS, Descendants, tag_environment
-from sandkeeper_guest.commands.limits import KIB, MIB
-from sandkeeper_guest.commands.oom import OomWatch
 from sandkeeper_guest.commands.spool import STDERR, STDOUT
+from sandkeeper_guest.protocol.limits import KIB, MIB
 from sandkeeper_guest.runtime import libc
+from sandkeeper_guest.runtime.descendants import RLIMIT_LOCKS, Descendants, tag_environment
 from sandkeeper_guest.shell import shell_text
 from sandkeeper_guest.shell.quoting import export
 
@@ -96,7 +95,7 @@ class Program:
     async def _run(self, argv: list[str], directory: str) -> None:
         command, request = self._command, self._request
         cwd = os.path.join(directory, request.cwd) if request.cwd else directory
-        oom = OomWatch()
+        kills = self._guest.oom.kills()
         try:
             process = self._spawn(argv, cwd)
             command.begin(Descendants(command.tag.__eq__, leader=process.pid), request.timeout)
@@ -108,7 +107,8 @@ class Program:
                 await command.end_descendants(lambda: not process.exited.done)
             await command.await_substitutions(request.script)
             # A process that is stuck in the kernel can outlast SIGKILL.
-            command.conclude(process.exited.result() if process.exited.done else 0, oom)
+            code = process.exited.result() if process.exited.done else 0
+            command.conclude(code, oom_killed=code != 0 and self._guest.oom.kills() != kills)
         finally:
             if command.terminal is not None:
                 os.close(command.terminal)

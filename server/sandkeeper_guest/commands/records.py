@@ -11,7 +11,7 @@ import os
 import stat
 
 from sandkeeper_guest import frames
-from sandkeeper_guest.commands.limits import KEPT_COMMANDS, MIB
+from sandkeeper_guest.protocol.limits import KEPT_COMMANDS, MIB
 from sandkeeper_guest.storage import remove_tree
 
 TYPE_CHECKING = False

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 
 from sandkeeper_guest.commands.command import CannotStart
-from sandkeeper_guest.commands.descendants import Descendants, session_of
-from sandkeeper_guest.commands.limits import MAX_QUEUED_COMMANDS
 from sandkeeper_guest.commands.program import Program
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.protocol.limits import MAX_QUEUED_COMMANDS
 from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime.descendants import Descendants, session_of
 from sandkeeper_guest.shell.kept_state import KeptState
 from sandkeeper_guest.shell.session_shell import SessionShell
 

@@ -7,9 +7,9 @@ from time import time
 
 from sandkeeper_guest import jsontext
 from sandkeeper_guest.commands.commands import Commands
-from sandkeeper_guest.commands.limits import DEFAULT_SESSION, MAX_SESSIONS, MIB
 from sandkeeper_guest.commands.session import Session
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.protocol.limits import DEFAULT_SESSION, MAX_SESSIONS, MIB
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False

@@ -6,7 +6,7 @@ push out the other, and a third ring lists the runs: the offsets at which the ou
 
 import os
 
-from sandkeeper_guest.commands.limits import KIB, MAX_OUTPUT_BYTES, MIB
+from sandkeeper_guest.protocol.limits import KIB, MAX_OUTPUT_BYTES, MIB
 
 STDOUT, STDERR = 0, 1
 

@@ -32,7 +32,7 @@ else:
 
 _LONGEST_POLL = 3600.0
 
-_epoll = select.epoll()
+_epoll: select.epoll | None = None
 _ready: list[Callback] = []
 _timers: list[Timer] = []
 _readers: dict[int, Callback] = {}
@@ -293,11 +293,19 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     return task.result()
 
 
+def _poller() -> select.epoll:
+    """Made on first use, because processes forked after the import would otherwise share it."""
+    global _epoll
+    if _epoll is None:
+        _epoll = select.epoll()
+    return _epoll
+
+
 def _poll() -> None:
     while _timers and _timers[0].callback is None:
         heappop(_timers)
     wait = min(max(0.0, _timers[0].when - monotonic()), _LONGEST_POLL) if _timers else None
-    for fd, events in _epoll.poll(0 if _ready else wait, 64):
+    for fd, events in _poller().poll(0 if _ready else wait, 64):
         if events & ~select.EPOLLOUT:
             _call(_readers.get(fd))
         if events & ~select.EPOLLIN:
@@ -323,11 +331,11 @@ def _watch(callbacks: dict[int, Callback], fd: int, callback: Callback | None) -
     mask = (select.EPOLLIN if fd in _readers else 0) | (select.EPOLLOUT if fd in _writers else 0)
     previous = _masks.pop(fd, 0)
     if mask and not previous:
-        _epoll.register(fd, mask)
+        _poller().register(fd, mask)
     elif previous and not mask:
-        _epoll.unregister(fd)
+        _poller().unregister(fd)
     elif mask != previous:
-        _epoll.modify(fd, mask)
+        _poller().modify(fd, mask)
     if mask:
         _masks[fd] = mask
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sandkeeper_guest.commands.limits import MAX_SHELL_STATE_BYTES
+from sandkeeper_guest.protocol.limits import MAX_SHELL_STATE_BYTES
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.shell.shell_state import ShellState
 

@@ -6,11 +6,10 @@ import _signal as signal
 import os
 
 from sandkeeper_guest.commands.command import CannotStart
-from sandkeeper_guest.commands.descendants import Descendants, make_tag, tag_environment
-from sandkeeper_guest.commands.oom import OomWatch
 from sandkeeper_guest.commands.program import explain
 from sandkeeper_guest.commands.spool import STDERR, STDOUT
 from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime.descendants import Descendants, make_tag, tag_environment
 from sandkeeper_guest.shell import shell_text
 from sandkeeper_guest.shell.inert import sole_program
 from sandkeeper_guest.shell.quoting import change_directory
@@ -74,11 +73,11 @@ class SessionShell:
         live: Callable[[], dict[str, str]],
     ) -> None:
         """`live` gives the part of the environment that can change: the sandbox's secrets and proxy."""
-        oom = OomWatch()
+        kills = self._guest.oom.kills()
         for attempt in range(_ATTEMPTS):
             shell = await self._idle_shell(request.user, environment, live)
             if command.ending:
-                command.conclude(0, oom)
+                command.conclude(0)
                 return
             status = await self._attempt(shell, command, request, live())
             if status != shell_text.NOT_RUN or command.ending:
@@ -101,7 +100,9 @@ class SessionShell:
         if status is None:
             self._shell = None
         restarted, self._restarted = self._restarted or status is None, False
-        command.conclude(code, oom, shell_restarted=restarted)
+        command.conclude(
+            code, oom_killed=code != 0 and self._guest.oom.kills() != kills, shell_restarted=restarted
+        )
         self.status = command.record["result"]["exit_code"]
 
     async def _idle_shell(

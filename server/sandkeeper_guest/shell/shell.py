@@ -12,10 +12,10 @@ import fcntl
 import os
 import sys
 
-from sandkeeper_guest.commands.descendants import is_stopped
-from sandkeeper_guest.commands.limits import MAX_SHELL_STATE_BYTES
 from sandkeeper_guest.commands.program import find_bash, hand_over, memory_file
+from sandkeeper_guest.protocol.limits import MAX_SHELL_STATE_BYTES
 from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime.descendants import is_stopped
 from sandkeeper_guest.shell import shell_text
 from sandkeeper_guest.shell.shell_files import ShellFiles
 from sandkeeper_guest.shell.shell_state import SECTIONS

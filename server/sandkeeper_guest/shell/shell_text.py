@@ -16,7 +16,7 @@ files. `bash` evaluates the command, redirected to FIFOs of its own. `finish` wr
   Behind `builtin`, that does not switch `set -e` off within the script.
 """
 
-from sandkeeper_guest.commands.descendants import TAG_VARIABLE
+from sandkeeper_guest.runtime.descendants import TAG_VARIABLE
 from sandkeeper_guest.shell.quoting import change_directory, export, quote
 from sandkeeper_guest.shell.shell_state import OWN_PREFIX, PRINT_DUMP
 

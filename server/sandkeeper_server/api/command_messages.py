@@ -5,7 +5,7 @@ from typing import Any
 from sandkeeper.v1 import command_pb2
 from sandkeeper.v1 import session_service_pb2 as pb
 from sandkeeper.v1.stream_pb2 import OUTPUT_STREAM_STDERR, OUTPUT_STREAM_STDOUT
-from sandkeeper_guest.commands import limits
+from sandkeeper_guest.protocol import limits
 from sandkeeper_guest.shell.quoting import is_variable_name
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.results import result_message

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from sandkeeper.v1 import server_info_pb2 as pb
-from sandkeeper_guest.commands import limits
+from sandkeeper_guest.protocol import limits
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.api.specs import network_mode

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Protocol, TypeVar
 
 from sandkeeper.v1 import session_service_pb2 as pb
-from sandkeeper_guest.commands.limits import DEFAULT_SESSION
+from sandkeeper_guest.protocol.limits import DEFAULT_SESSION
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.command_messages import (
     chunk_message,

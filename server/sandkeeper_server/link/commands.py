@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from sandkeeper_guest import frames
-from sandkeeper_guest.commands import limits
+from sandkeeper_guest.protocol import limits
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded
 from sandkeeper_server.link.link import Link, Stream

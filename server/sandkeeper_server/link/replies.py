@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sandkeeper_guest import frames
-from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
+from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError, printable
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 """A size, an offset or a position that fits the API's and the store's integers."""
@@ -76,6 +76,17 @@ class LinkLost(SandkeeperError):
         )
 
 
+class GuestOutdated(SandkeeperError):
+    """The guest lacks an op, or an argument of one. Nothing was started."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            Reason.GUEST_OUTDATED,
+            "the sandbox was started by an older version of Sandkeeper, which lacks what this call needs; "
+            "stop the sandbox and start it again, which keeps its files",
+        )
+
+
 class Reply(BaseModel):
     """The base of a header's model. Numbers are finite, and text has no lone surrogates."""
 
@@ -111,10 +122,7 @@ def refusal(header: Mapping[str, Any], phase: str) -> SandkeeperError:
     if name == "DEADLINE_EXCEEDED":
         return DeadlineExceeded(phase)
     if name == "UNKNOWN_OP":
-        message = (
-            "an older server started this sandbox, and its guest lacks the call; use a fork or a new one"
-        )
-        return SandkeeperError(Reason.PROVIDER_FAILED, message)
+        return GuestOutdated()
     reason = Reason.__members__.get(name) if isinstance(name, str) else None
     if reason is None or reason not in _GUEST_REASONS:
         return SandkeeperError(
@@ -131,8 +139,4 @@ def refusal(header: Mapping[str, Any], phase: str) -> SandkeeperError:
 
 
 def _printable(text: object, limit: int) -> str:
-    """Messages end up in logs and terminals, so control characters are escaped."""
-    if not isinstance(text, str):
-        return ""
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
-    return escaped.encode()[:limit].decode(errors="ignore")
+    return printable(text, limit) if isinstance(text, str) else ""

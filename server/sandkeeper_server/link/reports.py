@@ -10,9 +10,6 @@ from pydantic import Field
 from sandkeeper_guest import frames
 from sandkeeper_server.link.replies import Count, Int32, LinkLost, Reply, Time, parse
 
-GENERATION_SHIFT = 40
-"""A position in the log or the outbox is `generation << GENERATION_SHIFT | n`, with n above zero."""
-
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,63}$")]
 _Detail = Annotated[str, Field(max_length=8192, pattern=r"^[^\x00]*$")]
 _MAX_NOTICE_BYTES = 16 << 10

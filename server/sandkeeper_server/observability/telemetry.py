@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import SandkeeperError, StartupError
+from sandkeeper_server.errors import SandkeeperError, StartupError, printable
 from sandkeeper_server.observability import tracing
 from sandkeeper_server.observability.metrics import Readings
 from sandkeeper_server.units import SettingsGroup
@@ -60,7 +60,7 @@ class TextFormatter(logging.Formatter):
         exception = fields.pop("exception", None)
         words = [fields.pop("time"), fields.pop("level").upper(), fields.pop("message")]
         line = " ".join(words + [f"{name}={value}" for name, value in fields.items()])
-        line = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+        line = printable(line)
         return line if exception is None else f"{line}\n{exception}"
 
 

@@ -13,11 +13,8 @@ from pathlib import Path
 
 import sandkeeper_guest
 from sandkeeper_guest import pack
-
-RUN_DIRECTORY = "/run/sandkeeper"
-"""The guest's working files. It should be a tmpfs."""
-STATE_DIRECTORY = "/var/lib/sandkeeper"
-"""The guest's kept files. It must be writable, and a part of what stops and snapshots keep."""
+from sandkeeper_guest.storage import RUN_DIRECTORY as RUN_DIRECTORY
+from sandkeeper_guest.storage import STATE_DIRECTORY as STATE_DIRECTORY
 
 # Imports make no garbage, so the collector rests until `main` has frozen what they made.
 _ENTRY = (

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 from sqlalchemy import Column, Connection, LargeBinary, Table, Text, bindparam, select
 
-from sandkeeper_server.link.reports import GENERATION_SHIFT, LogEntry, LogSource
+from sandkeeper_guest.protocol.limits import GENERATION_SHIFT
+from sandkeeper_server.link.reports import LogEntry, LogSource
 from sandkeeper_server.store.schema import metadata, upsert
 
 MAX_ENTRIES = 2000

@@ -1,7 +1,7 @@
 import signal
 
 from sandkeeper.v1 import command_pb2
-from sandkeeper_guest.commands import limits
+from sandkeeper_guest.protocol import limits
 from tests.harness.commands import (
     begin_exec,
     call,

@@ -5,7 +5,7 @@ import grpc
 import pytest
 
 from sandkeeper.v1 import command_pb2
-from sandkeeper_guest.commands import limits
+from sandkeeper_guest.protocol import limits
 from tests.harness.commands import (
     begin_exec,
     call,

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from sandkeeper_guest.commands import limits
+from sandkeeper_guest.protocol import limits
 from tests.harness.commands import (
     begin_exec,
     call,

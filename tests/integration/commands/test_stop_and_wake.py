@@ -2,7 +2,7 @@ import os
 import signal
 
 from sandkeeper.v1 import sandbox_pb2
-from sandkeeper_guest.commands import limits
+from sandkeeper_guest.protocol import limits
 from tests.harness.commands import begin_exec, call, events, follow, outcome, record, start, wait_for_file
 from tests.harness.server import fails_with
 from tests.harness.waiting import wait_for

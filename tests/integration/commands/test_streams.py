@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from sandkeeper_guest.commands import limits
+from sandkeeper_guest.protocol import limits
 from tests.harness.commands import call, follow, outcome, record, result_of, start, stream_exec
 from tests.harness.server import fails_with
 from tests.harness.waiting import wait_for

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
+from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError, printable
 from sandkeeper_server.lifecycle.instances.run import Run
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.rules import decisions, exits
@@ -99,7 +99,7 @@ class Launch:
     def take_progress(self) -> tuple[str, ...]:
         """What the provider has reported that is not in the log yet."""
         lines = [self._progress.popleft() for _ in range(len(self._progress))]
-        return tuple(exits.printable(line, _PROGRESS_LINE_BYTES) for line in lines)
+        return tuple(printable(line, _PROGRESS_LINE_BYTES) for line in lines)
 
     async def _log_progress(self) -> None:
         if notes := self.take_progress():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
+from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError, printable
 from sandkeeper_server.lifecycle.instances.launch import InstanceEnded, Launch
 from sandkeeper_server.lifecycle.instances.run import Run
 from sandkeeper_server.lifecycle.ledger import Ledger
@@ -70,9 +70,9 @@ class Starter:
         """The answer does not wait for the instance to end: that is a cleanup."""
         reason, error = _diagnose(run, launch, error, self._ledger.clock.now())
         status = await _last_status(run)
-        summary = exits.printable(error.message, _SUMMARY_BYTES)
+        summary = printable(error.message, _SUMMARY_BYTES)
         if status is not None and reason is EventReason.START_TIMEOUT:
-            summary += f"; the last health check said: {exits.printable(status.health.detail, _DETAIL_BYTES)}"
+            summary += f"; the last health check said: {printable(status.health.detail, _DETAIL_BYTES)}"
         result = exits.of_main_command(status.main_exit) if status and status.main_exit else None
         booted = launch.info is not None or (launch.requested and error.reason is Reason.PROVIDER_FAILED)
         log = await _last_words(run) if booted else InstanceLog()

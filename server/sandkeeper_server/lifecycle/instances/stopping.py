@@ -9,12 +9,12 @@ from functools import partial
 from sqlalchemy import Connection
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import Reason, SandkeeperError
+from sandkeeper_server.errors import Reason, SandkeeperError, printable
 from sandkeeper_server.lifecycle.instances.outbox import Outbox
 from sandkeeper_server.lifecycle.instances.run import Run
 from sandkeeper_server.lifecycle.instances.saving import Saver, Saving
 from sandkeeper_server.lifecycle.ledger import Ledger
-from sandkeeper_server.lifecycle.rules import changes, exits
+from sandkeeper_server.lifecycle.rules import changes
 from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
 from sandkeeper_server.lifecycle.waiting import KeyedLock, backoff
 from sandkeeper_server.link.guest import Guest
@@ -136,7 +136,7 @@ def _save_failure(error: SandkeeperError) -> Failure:
     message = f"the files could not be saved, so the sandbox stays up: {error.message}"
     reason = error.reason if isinstance(error, ProviderError) else Reason.PROVIDER_UNAVAILABLE
     transient = not isinstance(error, ProviderError) or error.transient
-    return Failure(reason.name, exits.printable(message, _MESSAGE_BYTES), transient)
+    return Failure(reason.name, printable(message, _MESSAGE_BYTES), transient)
 
 
 async def _ended(run: Run) -> bool:
@@ -153,7 +153,7 @@ def _finish(run: Run, last_words: InstanceLog | None, record: SandboxRecord, at:
     if last_words is not None:
         notes = (*last_words.boot_lines, record.message)
         if last_words.boot_lines:
-            said = exits.printable(last_words.boot_lines[-1], _MESSAGE_BYTES)
+            said = printable(last_words.boot_lines[-1], _MESSAGE_BYTES)
             record = replace(record, message=f"{record.message}; its last output was: {said}")
     record = replace(
         record, last_activity_time=run.last_activity_time, last_health_check_time=run.last_health_check_time

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.errors import SandkeeperError, printable
 from sandkeeper_server.lifecycle.instances.outbox import Outbox
 from sandkeeper_server.lifecycle.instances.run import Run
 from sandkeeper_server.lifecycle.ledger import Ledger
@@ -160,10 +160,10 @@ class _Supervisor:
     async def _on_status(self, guest: Guest, status: GuestStatus) -> float:
         if (ending := status.main_exit) is not None:
             reason = EventReason.CRASHED if ending.exit_code else EventReason.EXITED
-            message = exits.printable(ending.detail, _DETAIL_BYTES)
+            message = printable(ending.detail, _DETAIL_BYTES)
             return await self._stop(reason, message, exits.of_main_command(ending))
         if not status.health.healthy:
-            detail = exits.printable(status.health.detail, _DETAIL_BYTES)
+            detail = printable(status.health.detail, _DETAIL_BYTES)
             await self._sicken(EventReason.HEALTH_CHECK_FAILED, detail)
         elif self._run.record.state is State.UNHEALTHY:
             await self._run.commit(changes.recover, State.UNHEALTHY)

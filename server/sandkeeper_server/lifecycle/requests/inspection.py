@@ -6,12 +6,11 @@ from contextlib import suppress
 from sqlalchemy import Connection
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.errors import SandkeeperError, printable
 from sandkeeper_server.lifecycle.instances.runs import Runs
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.lifecycle.requests.views import Counts, HealthView, SandboxView
-from sandkeeper_server.lifecycle.rules import exits
 from sandkeeper_server.providers.contract import Instance, Usage
 from sandkeeper_server.store import cleanups, sandboxes
 from sandkeeper_server.store.listing import Page, Query
@@ -62,7 +61,7 @@ class Inspector:
             return HealthView(False, f"the sandbox does not answer ({error.reason.name})")
         passed = "the health check passed" if check else "the sandbox answers"
         return HealthView(
-            health.healthy, passed if health.healthy else exits.printable(health.detail, _DETAIL_BYTES)
+            health.healthy, passed if health.healthy else printable(health.detail, _DETAIL_BYTES)
         )
 
     async def usage(self, tenant: str, sandbox_id: str, deadline: Deadline) -> Usage:

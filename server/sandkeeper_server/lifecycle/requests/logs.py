@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
+from sandkeeper_guest.protocol.limits import GENERATION_SHIFT
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import InvalidArgument, Reason, SandkeeperError
 from sandkeeper_server.lifecycle.instances.run import Run
@@ -15,7 +16,7 @@ from sandkeeper_server.lifecycle.ledger import Ledger, not_found
 from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.link.guest import LOG_GAP, MAX_LOG_TAIL, Guest
 from sandkeeper_server.link.replies import LinkLost
-from sandkeeper_server.link.reports import GENERATION_SHIFT, LogEntry
+from sandkeeper_server.link.reports import LogEntry
 from sandkeeper_server.store import saved_logs
 from sandkeeper_server.store.database import STORE_SECONDS
 from sandkeeper_server.store.records import SandboxRecord

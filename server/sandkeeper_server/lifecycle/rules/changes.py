@@ -305,10 +305,10 @@ def restart(record: SandboxRecord, at: Occasion) -> Change | None:
     match decisions.decide_spawn(record, at.settings, at.now):
         case Wait(seconds):
             return Change(replace(record, restart_time=at.now + seconds))
-        case Spawn.RESUME | Spawn.RESTORE | Spawn.FRESH if record.restart_streak:
+        case Spawn.START if record.restart_streak:
             counted = replace(record, restart_count=record.restart_count + 1)
             return request_start(counted, at, EventReason.RESTARTED)
-        case Spawn.RESUME | Spawn.RESTORE | Spawn.FRESH:
+        case Spawn.START:
             return request_start(record, at, EventReason.REQUESTED)
         case _:
             return Change(replace(record, restart_time=None))

@@ -32,9 +32,7 @@ class Spawn(Enum):
     USE = auto()
     JOIN = auto()
     AFTER_STOP = auto()
-    RESUME = auto()
-    RESTORE = auto()
-    FRESH = auto()
+    START = auto()
     ROLL_BACK = auto()
     FILES_LOST = auto()
 
@@ -64,11 +62,7 @@ def decide_spawn(
         return Spawn.FILES_LOST
     if open_for := decide_breaker(record.breaker, settings, now):
         return open_for
-    if lost:
-        return Spawn.ROLL_BACK
-    if record.files is Files.PROVIDER:
-        return Spawn.RESUME
-    return Spawn.FRESH if record.base is None else Spawn.RESTORE
+    return Spawn.ROLL_BACK if lost else Spawn.START
 
 
 def files_missing(record: SandboxRecord) -> bool:

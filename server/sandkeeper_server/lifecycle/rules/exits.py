@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sandkeeper_server.errors import printable
 from sandkeeper_server.link.reports import MainExit
 from sandkeeper_server.providers.contract import InstanceInfo
 from sandkeeper_server.store.event_model import EventReason
@@ -36,12 +37,6 @@ def describe(info: InstanceInfo) -> str:
     if info.out_of_memory:
         return "the instance ran out of memory"
     return "the instance ended" + ("" if info.exit_code is None else f" with code {info.exit_code}")
-
-
-def printable(text: str, limit: int) -> str:
-    """At most `limit` bytes that are safe in a terminal and in the store, whoever wrote them."""
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
-    return escaped.encode()[:limit].decode(errors="ignore")
 
 
 def quote_log(lines: Sequence[str]) -> str:

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from sandkeeper_guest.commands.limits import KEPT_COMMANDS
 from sandkeeper_guest.commands.records import Records
+from sandkeeper_guest.protocol.limits import KEPT_COMMANDS
 from sandkeeper_guest.storage import StateDirectory
 
 

@@ -1,4 +1,4 @@
-"""The bounds on sessions and commands. The server checks requests against them and reports them."""
+"""The bounds on sessions, commands and the log. The server checks requests against them and reports them."""
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -24,3 +24,6 @@ RECENT_SPOOLS = 32
 RECENT_SPOOL_BYTES = 256 * MIB
 
 KILL_GRACE_SECONDS = 2.0
+
+GENERATION_SHIFT = 40
+"""A position in the log or the outbox is `generation << GENERATION_SHIFT | n`, with n above zero."""

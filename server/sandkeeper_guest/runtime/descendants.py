@@ -11,7 +11,7 @@ import _signal as signal
 import os
 from time import CLOCK_BOOTTIME, clock_gettime, monotonic
 
-from sandkeeper_guest.commands.limits import KILL_GRACE_SECONDS, MIB
+from sandkeeper_guest.protocol.limits import KILL_GRACE_SECONDS, MIB
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
