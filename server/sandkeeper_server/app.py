@@ -146,7 +146,7 @@ async def _open_providers(
     for name, plugin in provider_plugins().items():
         context = ProviderContext(deployment, data_dir / name, clock)
         try:
-            provider = await asyncio.to_thread(plugin.open, settings, context)
+            provider = await plugin.open_provider(settings, context)
         except StartupError as error:
             if name == settings.default_provider:
                 raise

@@ -1,6 +1,5 @@
 """Drives a provider in this process as the lifecycle manager would, with no server and no store."""
 
-import asyncio
 import secrets
 import uuid
 from contextlib import asynccontextmanager
@@ -45,7 +44,7 @@ class ProviderDriver:
 
     async def open(self):
         self.context.directory.mkdir(parents=True, exist_ok=True)
-        self.provider = await asyncio.to_thread(self._plugin.open, self._settings, self.context)
+        self.provider = await self._plugin.open_provider(self._settings, self.context)
 
     async def close(self):
         while self._guests:

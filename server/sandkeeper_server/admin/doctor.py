@@ -57,7 +57,7 @@ async def _check_provider(name: str, settings: Settings, directory: Path) -> lis
     title = f"{name} provider"
     context = ProviderContext(secrets.token_hex(8), directory / name, Clock())
     try:
-        provider = await asyncio.to_thread(provider_plugins()[name].open, settings, context)
+        provider = await provider_plugins()[name].open_provider(settings, context)
         if provider is None:
             if name == settings.default_provider:
                 return [Check(title, False, "it is the default, but not configured", "see docs/providers.md")]

@@ -1,4 +1,4 @@
-"""The contract between the lifecycle manager and a place where instances run.
+"""The contract between the lifecycle and a place where instances run.
 
 A provider starts the guest in an isolated place and hands out byte streams to it. All that happens inside
 (sessions, files, ports, the main command, secrets) goes over those streams, and so is alike everywhere.
@@ -7,19 +7,26 @@ Every call ends by its deadline, may be repeated, and fails with `ProviderError`
 A provider touches only what carries its own deployment's tag.
 """
 
+import asyncio
+import dataclasses
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import Reason, SandkeeperError
+from sandkeeper_server.errors import Reason, SandkeeperError, StartupError
 from sandkeeper_server.link.stream import ByteStream
 from sandkeeper_server.providers import logs
+from sandkeeper_server.providers.instance import Instance as Instance
 from sandkeeper_server.spec import NetworkMode, SandboxSpec
 from sandkeeper_server.units import SettingsGroup
+
+_PENDING_POLL_SECONDS = 0.25
+_OPEN_SECONDS = 30
 
 
 class ProviderError(SandkeeperError):
@@ -57,14 +64,6 @@ class Capabilities:
 
 
 @dataclass(frozen=True)
-class Instance:
-    """One run of a sandbox. Both names are 32 hex digits, stored before any provider hears of them."""
-
-    sandbox_uid: str
-    instance_id: str
-
-
-@dataclass(frozen=True)
 class ProviderSnapshot:
     reference: str
     """Opaque to everyone but its provider."""
@@ -79,6 +78,9 @@ class StartRequest:
     """Use the files that the sandbox's last instance left; `FILES_LOST` if they are gone."""
     snapshot: str | None = None
     """Without `resume`, begin with this snapshot's files, or with none. Anything left before is dropped."""
+    tenant: str = ""
+    labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The sandbox's labels at this start. They are the caller's text, and later changes are not passed on."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,24 @@ class InstanceInfo:
     out_of_memory: bool = False
     out_of_disk: bool = False
     """The provider killed it for writing more than it may."""
+    pending: bool = False
+    """It exists but does not run yet: it waits to be scheduled, for example. `running` is False."""
+    message: str = ""
+    """What a pending instance waits for. Callers see it as the sandbox's `state_message`."""
+    no_capacity: bool = False
+    """It is pending for lack of room, so a caller whose time runs out gets CAPACITY."""
+
+    @property
+    def ended(self) -> bool:
+        return not (self.running or self.pending)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptFiles:
+    sandbox_uids: Collection[str] = ()
+    """The sandboxes for which `destroy` would remove something."""
+    snapshots: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    """The reference of each snapshot, by its uid. None is an unfinished one."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +157,14 @@ class SandboxProvider(ABC):
     async def start(self, request: StartRequest, deadline: Deadline) -> InstanceInfo:
         """Start the guest, at most once for an instance. After a failure the instance may exist or appear."""
 
+    async def wait_while_pending(self, known: InstanceInfo, deadline: Deadline) -> InstanceInfo:
+        """Called while the instance is pending. Returns newer information, changed or not.
+
+        This default polls. A provider that is told of changes can wait for the next one instead.
+        """
+        await asyncio.sleep(_PENDING_POLL_SECONDS)
+        return await self.get_info(known.instance, deadline)
+
     @abstractmethod
     async def connect(self, instance: Instance, deadline: Deadline) -> ByteStream:
         """A new stream to the guest. Several may be open at once."""
@@ -147,7 +175,7 @@ class SandboxProvider(ABC):
 
     async def health_check(self, instance: Instance, deadline: Deadline) -> bool:
         """Whether the instance lives. It is asked when a link closes or heartbeats stop."""
-        return (await self.get_info(instance, deadline)).running
+        return not (await self.get_info(instance, deadline)).ended
 
     @abstractmethod
     async def stop(self, instance: Instance, deadline: Deadline) -> None:
@@ -162,7 +190,11 @@ class SandboxProvider(ABC):
 
     @abstractmethod
     async def list(self, deadline: Deadline) -> Sequence[InstanceInfo]:
-        """This deployment's running instances. The cost does not grow with stopped sandboxes."""
+        """This deployment's running and pending instances. The cost does not grow with stopped sandboxes."""
+
+    async def list_kept_files(self, deadline: Deadline) -> KeptFiles:
+        """What this deployment stores here. The reconciler removes whatever of it has no record."""
+        return KeptFiles()
 
     @abstractmethod
     async def snapshot(self, instance: Instance, snapshot_uid: str, deadline: Deadline) -> ProviderSnapshot:
@@ -170,7 +202,7 @@ class SandboxProvider(ABC):
 
     @abstractmethod
     async def delete_snapshot(self, snapshot_uid: str, reference: str | None, deadline: Deadline) -> None:
-        """Forks keep their files, if need be by `SnapshotInUse`. `reference` is None if it is unfinished."""
+        """Raise `SnapshotInUse` if a fork would lose its files. `reference` is None if it is unfinished."""
 
     @abstractmethod
     async def usage(self, instance: Instance, deadline: Deadline) -> Usage:
@@ -203,6 +235,20 @@ class ProviderPlugin:
 
     settings: type[SettingsGroup]
     """Its fields begin with the provider's name."""
-    open: Callable[[Any, ProviderContext], SandboxProvider | None]
-    """Takes the settings, in a worker thread, and contacts no remote service. Returns None when the provider
-    is not configured, and raises `StartupError`, with the cause and the fix, when this host cannot run it."""
+    open: Callable[[Any, ProviderContext], SandboxProvider | Awaitable[SandboxProvider | None] | None]
+    """Takes the settings. Returns None when the provider is not configured, and raises `StartupError`, with
+    the cause and the fix, when this host cannot run it.
+
+    A plain function runs in a worker thread, and contacts no remote service. An `async` one runs on the event
+    loop, may contact its service and start tasks that `close` ends, and is cancelled after 30 seconds."""
+
+    async def open_provider(self, settings: Any, context: ProviderContext) -> SandboxProvider | None:
+        """Call `open`, whichever kind of function it is."""
+        opened = await asyncio.to_thread(self.open, settings, context)
+        if not inspect.isawaitable(opened):
+            return opened
+        try:
+            async with asyncio.timeout(_OPEN_SECONDS):
+                return await opened
+        except TimeoutError:
+            raise StartupError(f"the provider {context.directory.name} did not open in time") from None

@@ -1,22 +1,27 @@
 """An instance's log, written once for every provider: from its guest, or else from its boot output."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.link.replies import LinkLost
 from sandkeeper_server.link.reports import LogEntry
-
-if TYPE_CHECKING:
-    from sandkeeper_server.providers.contract import Instance, SandboxProvider
+from sandkeeper_server.link.stream import ByteStream
+from sandkeeper_server.providers.instance import Instance
 
 _BOOT_BYTES = 16 << 10
+
+
+class _Provider(Protocol):
+    """The part of `SandboxProvider` that is needed here. That class imports this module."""
+
+    async def connect(self, instance: Instance, deadline: Deadline) -> ByteStream: ...
+    async def health_check(self, instance: Instance, deadline: Deadline) -> bool: ...
+    async def boot_output(self, instance: Instance, deadline: Deadline) -> bytes: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +32,7 @@ class InstanceLog:
 
 
 async def get_logs(
-    provider: SandboxProvider,
+    provider: _Provider,
     instance: Instance,
     tail: int,
     deadline: Deadline,
@@ -46,7 +51,7 @@ async def get_logs(
 
 
 async def stream_logs(
-    provider: SandboxProvider,
+    provider: _Provider,
     instance: Instance,
     deadline: Deadline,
     *,
@@ -65,7 +70,7 @@ async def stream_logs(
 
 @asynccontextmanager
 async def _reach(
-    provider: SandboxProvider, instance: Instance, guest: Guest | None, deadline: Deadline
+    provider: _Provider, instance: Instance, guest: Guest | None, deadline: Deadline
 ) -> AsyncIterator[Guest]:
     if guest is not None and not guest.closed:
         yield guest

@@ -111,6 +111,10 @@ def of_sandbox(connection: Connection, sandbox_uid: str) -> Sequence[Cleanup]:
     return [_to_cleanup(row) for row in connection.execute(_OF_SANDBOX, {"uid": sandbox_uid})]
 
 
+def snapshot_targets(connection: Connection) -> set[str]:
+    return set(connection.scalars(select(_c.target).where(_c.kind == Kind.SNAPSHOT.value)))
+
+
 def count_pending(connection: Connection) -> int:
     return connection.execute(select(func.count()).where(~_c.confirmed)).scalar_one()
 

@@ -82,6 +82,10 @@ def get(connection: Connection, uid: str, *, lock: bool = False) -> SandboxRecor
     return _parse(connection.scalar(_LOCK if lock else _GET, {"uid": uid}))
 
 
+def exists(connection: Connection, uid: str) -> bool:
+    return connection.scalar(_GET, {"uid": uid}) is not None
+
+
 def find(connection: Connection, tenant: str, sandbox_id: str) -> SandboxRecord | None:
     return _parse(connection.scalar(_FIND, {"tenant": tenant, "sandbox_id": sandbox_id}))
 

@@ -1,7 +1,12 @@
-"""Finds instances that carry this deployment's tag and have no owner."""
+"""Removes the instances and files that a provider holds for this deployment and that no record explains.
+
+This cannot race with a create or a snapshot. A record or a cleanup is stored before the provider is asked to
+make anything, the store is read after the provider's list, and no uid is ever used twice.
+"""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from sqlalchemy import Connection
 
@@ -10,8 +15,8 @@ from sandkeeper_server.lifecycle.background.cleanup import Cleaner
 from sandkeeper_server.lifecycle.instances.runs import Runs
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.placement import Placement
-from sandkeeper_server.providers.contract import Instance
-from sandkeeper_server.store import cleanups, sandboxes
+from sandkeeper_server.providers.contract import Instance, KeptFiles
+from sandkeeper_server.store import cleanups, sandboxes, snapshots
 from sandkeeper_server.store.cleanups import Cleanup, Kind
 from sandkeeper_server.store.database import STORE_SECONDS
 
@@ -28,45 +33,55 @@ class Reconciler:
         self._cleaner = cleaner
 
     async def remove_orphans(self, name: str) -> None:
-        """An instance is stored before it exists, so one that is listed and then not found is stray."""
-        deadline = Deadline.after(_LIST_SECONDS)
-        # One that stops in the ordinary way while the list is on its way is no orphan.
+        provider, deadline = self._providers[name], Deadline.after(_LIST_SECONDS)
+        host = self._ledger.server_id if provider.capabilities.host_bound else ""
+        cleanup = partial(Cleanup, tenant="", provider=name, host=host)
+        # An instance that stops normally while the provider makes its list is not an orphan.
         known = {run.instance for run in self._runs}
         async with deadline.phase("connect", traced=False):
-            listed = await self._providers[name].list(deadline)
+            listed = await provider.list(deadline)
         known |= {run.instance for run in self._runs}
-        strangers = [info.instance for info in listed if info.instance not in known]
-        if not strangers:
-            return
+        if unknown := [info.instance for info in listed if info.instance not in known]:
+            await self._remove(partial(_orphaned_instances, unknown, cleanup))
+
+        deadline = Deadline.after(_LIST_SECONDS)
+        async with deadline.phase("connect", traced=False):
+            kept = await provider.list_kept_files(deadline)
+        if kept.sandbox_uids or kept.snapshots:
+            await self._remove(partial(_orphaned_files, kept, cleanup))
+
+    async def _remove(self, find: Callable[[Connection], Iterator[Cleanup]]) -> None:
         deadline, database = Deadline.after(STORE_SECONDS), self._ledger.database
-        orphans = await database.read(lambda connection: self._orphans(connection, name, strangers), deadline)
-        if not orphans:
+        if not (orphans := await database.read(lambda connection: list(find(connection)), deadline)):
             return
         for cleanup in await database.write(
             lambda connection: [self._ledger.add_cleanup(connection, orphan) for orphan in orphans], deadline
         ):
-            logger.warning("removing instance %s, which has no owner", cleanup.target)
+            name = cleanup.target or cleanup.sandbox_uid
+            logger.warning("removing %s %s, which has no owner", cleanup.kind, name)
             self._cleaner.begin(cleanup)
 
-    def _orphans(self, connection: Connection, name: str, instances: Sequence[Instance]) -> list[Cleanup]:
-        found = []
-        for instance in instances:
-            record = sandboxes.get(connection, instance.sandbox_uid)
-            if record is not None and record.state.active and record.instance_id == instance.instance_id:
-                continue
-            if any(
-                cleanup.kind is Kind.SANDBOX or cleanup.target == instance.instance_id
-                for cleanup in cleanups.of_sandbox(connection, instance.sandbox_uid)
-            ):
-                continue
-            found.append(
-                Cleanup(
-                    kind=Kind.INSTANCE if record else Kind.SANDBOX,
-                    tenant=record.tenant if record else "",
-                    provider=name,
-                    host=self._ledger.server_id if self._providers[name].capabilities.host_bound else "",
-                    sandbox_uid=instance.sandbox_uid,
-                    target=instance.instance_id,
-                )
-            )
-        return found
+
+def _orphaned_instances(
+    instances: Sequence[Instance], cleanup: partial[Cleanup], connection: Connection
+) -> Iterator[Cleanup]:
+    for instance in instances:
+        uid, instance_id = instance.sandbox_uid, instance.instance_id
+        record = sandboxes.get(connection, uid)
+        if record is not None and record.state.active and record.instance_id == instance_id:
+            continue
+        planned = cleanups.of_sandbox(connection, uid)
+        if not any(other.kind is Kind.SANDBOX or other.target == instance_id for other in planned):
+            kind, tenant = (Kind.INSTANCE, record.tenant) if record else (Kind.SANDBOX, "")
+            yield cleanup(kind=kind, tenant=tenant, sandbox_uid=uid, target=instance_id)
+
+
+def _orphaned_files(kept: KeptFiles, cleanup: partial[Cleanup], connection: Connection) -> Iterator[Cleanup]:
+    for uid in kept.sandbox_uids:
+        if not sandboxes.exists(connection, uid) and not cleanups.of_sandbox(connection, uid):
+            yield cleanup(kind=Kind.SANDBOX, sandbox_uid=uid)
+    # One commit replaces a new snapshot's cleanup with its record. Reading in that order sees one of them.
+    planned = cleanups.snapshot_targets(connection)
+    for uid, reference in kept.snapshots.items():
+        if uid not in planned and not snapshots.in_use(connection, uid):
+            yield cleanup(kind=Kind.SNAPSHOT, target=uid, reference=reference)

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
 from sandkeeper_server.deadline import Deadline
@@ -15,7 +16,7 @@ from sandkeeper_server.lifecycle.rules.changes import Change
 from sandkeeper_server.lifecycle.waiting import backoff
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.link.replies import LinkLost
-from sandkeeper_server.providers.contract import Instance, InstanceInfo, StartRequest
+from sandkeeper_server.providers.contract import Instance, InstanceInfo, ProviderError, StartRequest
 from sandkeeper_server.store import cleanups, saved_logs
 from sandkeeper_server.store.records import Files, State
 from sandkeeper_server.tasks import OwnedTasks
@@ -26,6 +27,7 @@ _WORTH_REPEATING = (Reason.PROVIDER_UNAVAILABLE, Reason.CAPACITY, Reason.LINK_LO
 _NEVER_BEGAN = ("126", "127")
 _PROGRESS_SECONDS = 0.5
 _PROGRESS_LINE_BYTES = 1000
+_PENDING_MESSAGE_BYTES = 500
 
 
 class InstanceEnded(SandkeeperError):
@@ -117,10 +119,24 @@ class Launch:
         resume = record.files is Files.PROVIDER
         base = None if resume or record.base is None else record.base.reference
         self.requested = True
-        self.info = await run.provider.start(StartRequest(run.instance, record.spec, resume, base), deadline)
-        if not self.info.running:
-            raise InstanceEnded(self.info)
-        return self.info
+        request = StartRequest(run.instance, record.spec, resume, base, record.tenant, record.labels)
+        info = await run.provider.start(request, deadline)
+        while info.pending:
+            message = printable(info.message, _PENDING_MESSAGE_BYTES)
+            reason = Reason.CAPACITY if info.no_capacity else Reason.PROVIDER_UNAVAILABLE
+            run.setback = ProviderError(reason, f"the instance is pending: {message or 'no reason given'}")
+            await self._show(message)
+            info = await run.provider.wait_while_pending(info, deadline)
+        self.info = info
+        await self._show("")
+        if info.ended:
+            raise InstanceEnded(info)
+        return info
+
+    async def _show(self, message: str) -> None:
+        """Make it the sandbox's `state_message`."""
+        if message != self._run.record.message:
+            await self._run.commit(lambda record, _: Change(replace(record, message=message)), State.STARTING)
 
     async def _await_health(self, deadline: Deadline) -> None:
         run = self._run
@@ -129,10 +145,7 @@ class Launch:
         except DeadlineExceeded:
             raise
         except SandkeeperError:
-            if (
-                run.linked is None
-                and not (info := await run.provider.get_info(run.instance, deadline)).running
-            ):
+            if run.linked is None and (info := await run.provider.get_info(run.instance, deadline)).ended:
                 raise InstanceEnded(info) from None
             raise
 
