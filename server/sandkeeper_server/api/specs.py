@@ -24,11 +24,6 @@ Choice = TypeVar("Choice", bound=Enum)
 
 MAX_ALLOWED_HOSTS = 1000
 _MAX_NAME_BYTES = 1024
-# Below these, the sandbox's own supervisor and a shell do not fit.
-_MIN_CPUS = 0.01
-_MIN_MEMORY_BYTES = 32 << 20
-_MIN_PROCESSES = 8
-_MIN_DISK_BYTES = 1 << 20
 _MIN_CHECK_SECONDS = 0.05
 
 
@@ -91,12 +86,13 @@ def _read_health_check(spec: pb.SandboxSpec) -> HealthCheck:
 
 
 def _read_resources(asked: pb.Resources) -> Resources:
+    """How small a limit may be depends on the provider, and is checked once that is chosen."""
     field = "spec.resources"
     return Resources(
-        cpus=_at_least(f"{field}.cpus", asked.cpus, _MIN_CPUS),
-        memory_bytes=_at_least(f"{field}.memory_bytes", asked.memory_bytes, _MIN_MEMORY_BYTES),
-        max_processes=_at_least(f"{field}.max_processes", asked.max_processes, _MIN_PROCESSES),
-        disk_bytes=_at_least(f"{field}.disk_bytes", asked.disk_bytes, _MIN_DISK_BYTES),
+        cpus=_at_least(f"{field}.cpus", asked.cpus, 0),
+        memory_bytes=_at_least(f"{field}.memory_bytes", asked.memory_bytes, 0),
+        max_processes=_at_least(f"{field}.max_processes", asked.max_processes, 0),
+        disk_bytes=_at_least(f"{field}.disk_bytes", asked.disk_bytes, 0),
         gpu=fields.text(f"{field}.gpu", asked.gpu, _MAX_NAME_BYTES).strip() or None,
     )
 
@@ -106,7 +102,8 @@ Number = TypeVar("Number", int, float)
 
 def _at_least(field: str, value: Number, least: Number) -> Number | None:
     if value and not least <= value < math.inf:
-        raise InvalidArgument(field, f"must be at least {least:,}, or zero for the default")
+        wanted = f"at least {least:,}" if least else "a positive number"
+        raise InvalidArgument(field, f"must be {wanted}, or zero for the default")
     return value or None
 
 

@@ -33,6 +33,7 @@ class Placement:
             raise InvalidArgument(
                 "spec.provider", f"this server has no provider {spec.provider!r}; it has: {known}"
             )
+        self.providers[spec.provider].capabilities.least.check(spec.resources)
         self.providers[spec.provider].check(spec)
         return spec
 

@@ -18,11 +18,11 @@ from typing import Any
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import Reason, SandkeeperError, StartupError
+from sandkeeper_server.errors import InvalidArgument, Reason, SandkeeperError, StartupError
 from sandkeeper_server.link.stream import ByteStream
 from sandkeeper_server.providers import logs
 from sandkeeper_server.providers.instance import Instance as Instance
-from sandkeeper_server.spec import NetworkMode, SandboxSpec
+from sandkeeper_server.spec import NetworkMode, Resources, SandboxSpec
 from sandkeeper_server.units import SettingsGroup
 
 _PENDING_POLL_SECONDS = 0.25
@@ -40,6 +40,22 @@ class ProviderError(SandkeeperError):
 
 class SnapshotInUse(Exception):
     """From `delete_snapshot`: a running instance still reads from it. The manager asks again later."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeastResources:
+    """The smallest limits that a spec may set. Below the defaults, the guest and a shell do not fit."""
+
+    cpus: float = 0.01
+    memory_bytes: int = 32 << 20
+    max_processes: int = 8
+    disk_bytes: int = 1 << 20
+
+    def check(self, asked: Resources) -> None:
+        for name, least in vars(self).items():
+            if (getattr(asked, name) or least) < least:
+                problem = f"must be at least {least:,}, or zero for the default"
+                raise InvalidArgument(f"spec.resources.{name}", problem)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +77,8 @@ class Capabilities:
     """Files outlive their instance. Otherwise the manager takes a snapshot before it calls `stop`."""
     host_bound: bool = True
     """Only the server on this host can reach the instances."""
+    least: LeastResources = LeastResources()
+    """The manager refuses smaller limits before it calls `check`."""
 
 
 @dataclass(frozen=True)
@@ -129,9 +147,8 @@ class SandboxProvider(ABC):
         """Refuse a spec that cannot be enforced here. It runs before anything is stored, and does no I/O."""
         can, resources = self.capabilities, spec.resources
         if spec.user and not can.users:
-            raise ProviderError(
-                Reason.USER_UNSUPPORTED, "spec.user: this provider has only one user; leave it empty"
-            )
+            why = self.why_unsupported("user") or "this provider has only one user; leave it empty"
+            raise ProviderError(Reason.USER_UNSUPPORTED, f"spec.user: {why}")
         for field, asked, possible in (
             ("image", spec.image, can.images),
             ("snapshot_id", spec.snapshot_id, can.snapshots),
@@ -143,12 +160,17 @@ class SandboxProvider(ABC):
             ("network.mode", True, spec.network.mode in can.network_modes),
         ):
             if asked and not possible:
-                raise ProviderError(
-                    Reason.SPEC_UNSUPPORTED,
-                    f"spec.{field}: this provider does not support it here; leave it out, or pick one that "
-                    "does. `sandkeeper doctor` and GetServerInfo say what each can do",
-                    metadata={"field": f"spec.{field}"},
+                why = self.why_unsupported(field) or (
+                    "this provider does not support it here; leave it out, or pick one that does. "
+                    "`sandkeeper doctor` and GetServerInfo say what each can do"
                 )
+                raise ProviderError(
+                    Reason.SPEC_UNSUPPORTED, f"spec.{field}: {why}", metadata={"field": f"spec.{field}"}
+                )
+
+    def why_unsupported(self, field: str) -> str | None:
+        """The cause and the fix, for a field that `check` refuses, such as `user` or `resources.cpus`."""
+        return None
 
     async def prepare(self, spec: SandboxSpec, deadline: Deadline, report: Callable[[str], None]) -> None:  # noqa: B027
         """Pull or build the image, under the image budget. `report` writes a line to the sandbox's log."""

@@ -5,6 +5,7 @@ import importlib.util
 import marshal
 import py_compile
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Container, Mapping
@@ -79,11 +80,16 @@ def remove_bundles(parent: Path, *, keep: Container[str]) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+def bytecode_path(source: Path) -> Path:
+    """Where the guest's Python looks. PYTHONPYCACHEPREFIX and PYTHONOPTIMIZE apply only to the server's."""
+    return source.parent / "__pycache__" / f"{source.stem}.{sys.implementation.cache_tag}.pyc"
+
+
 def precompile(source: Path, shown_as: str) -> None:
     """Without docstrings, which would cost memory in every sandbox, and never checked against its source."""
     py_compile.compile(
         str(source),
-        cfile=str(source.parent / "__pycache__" / Path(importlib.util.cache_from_source(source.name)).name),
+        cfile=str(bytecode_path(source)),
         dfile=shown_as,
         doraise=True,
         optimize=2,

@@ -21,6 +21,7 @@ def limited(create, host_server):
         with fails_with("SPEC_UNSUPPORTED") as failure:
             create(resources=resources)
         assert failure.metadata["field"] == f"spec.resources.{next(iter(resources))}"
+        assert "cgroups" in failure.message
         return None
 
     return limited
@@ -101,6 +102,14 @@ def test_a_limit_too_small_to_start_under_is_refused_by_name(server, resources):
         server.create(resources=resources)
 
     assert failure.metadata["field"] == f"spec.resources.{field}"
+
+
+@pytest.mark.parametrize("disk_bytes", [1000, 15 * MIB])
+def test_a_refusal_names_the_least_that_this_provider_takes(server, disk_bytes):
+    with fails_with("INVALID_ARGUMENT") as failure:
+        server.create(resources={"disk_bytes": disk_bytes})
+
+    assert f"at least {16 * MIB:,}" in failure.message
 
 
 def test_no_file_grows_past_the_disk_limit(create):

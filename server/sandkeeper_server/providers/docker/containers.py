@@ -60,10 +60,9 @@ def limits(asked: Resources, settings: DockerSettings, engine: EngineFacts) -> d
 
     def pick(field: str, value: float | None, default: float, enforced: bool) -> float:
         if value and not enforced:
-            message = f"spec.resources.{field}: the Docker engine's host cannot enforce it; leave it out"
-            raise ProviderError(
-                Reason.SPEC_UNSUPPORTED, message, metadata={"field": f"spec.resources.{field}"}
-            )
+            name = f"spec.resources.{field}"
+            message = f"{name}: the Docker engine's host lacks the cgroup controller for it; leave it out"
+            raise ProviderError(Reason.SPEC_UNSUPPORTED, message, metadata={"field": name})
         return (value or default) if enforced else 0
 
     cpus = pick("cpus", asked.cpus, settings.docker_default_cpus, engine.limits_cpu)

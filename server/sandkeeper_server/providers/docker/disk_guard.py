@@ -1,7 +1,4 @@
-"""Bounds disk use by asking the engine for sizes: its own quotas exist on few file systems.
-
-A sandbox that is over its limit and has grown is killed; one that has not grown may run, to clean up.
-"""
+"""Enforces disk limits by asking the engine for sizes, since its own quotas work on few file systems."""
 
 import asyncio
 import json
@@ -10,6 +7,7 @@ import time
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.providers.disk_limit import DiskUse
 from sandkeeper_server.providers.docker.engine import (
     CONFLICT,
     FAILED,
@@ -25,8 +23,6 @@ logger = logging.getLogger(__name__)
 # The engine walks every file that a container wrote, so it is kept at that for only a share of the time.
 _BUSY_SHARE = 0.05
 _PATIENCE = 600
-# The guest's own records grow a little even while a sandbox cleans up.
-_SLACK_BYTES = 4 << 20
 _REMEMBERED_VERDICTS = 1000
 
 
@@ -38,11 +34,11 @@ class DiskGuard:
         self._names = names
         self._clock = clock
         self._interval = interval
-        self._least_used: dict[str, int] = {}
+        self._uses: dict[str, DiskUse] = {}
         self._verdicts: dict[str, str] = {}
 
     def began_empty(self, name: str) -> None:
-        self._least_used[name] = 0
+        self._uses[name] = DiskUse(least=0)
 
     def verdict(self, name: str) -> str:
         """Why the guard killed the instance, if it did."""
@@ -63,7 +59,7 @@ class DiskGuard:
             spent = time.monotonic() - began
 
     async def _inspect_all(self) -> None:
-        ended = set(self._least_used)
+        ended = set(self._uses)
         filters = json.dumps({"label": [self._names.label_filter, DISK_LABEL]})
         for container in await self._engine.client.containers.list(filters=filters):
             for name in filter(self._names.instance, container["Names"]):
@@ -73,19 +69,13 @@ class DiskGuard:
                     with tolerating(FAILED):
                         await self._inspect(name[1:], limit)
         for name in ended:
-            del self._least_used[name]
+            del self._uses[name]
 
     async def _inspect(self, name: str, limit: int) -> None:
         used = (await self._engine.inspect(name, size=True) or {}).get("SizeRw", -1)
-        if used < 0:
+        if used < 0 or not (verdict := self._uses.setdefault(name, DiskUse()).judge(used, limit)):
             return
-        least = self._least_used[name] = min(used, self._least_used.get(name, used))
-        if used <= max(limit, least + _SLACK_BYTES):
-            return
-        self._verdicts[name] = (
-            f"The sandbox was killed with {used} bytes on disk, over its limit of {limit}. "
-            "Its files are kept: start it again and delete some.\n"
-        )
+        self._verdicts[name] = f"{verdict}\n"
         if len(self._verdicts) > _REMEMBERED_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]
         logger.warning("container %s has %d bytes on disk, over its limit of %d", name, used, limit)

@@ -12,17 +12,17 @@ from typing import Any
 from aiodocker.containers import DockerContainer
 from aiodocker.volumes import DockerVolume
 
-from sandkeeper_server.providers.docker import runtime
 from sandkeeper_server.providers.docker.containers import scratch_container
 from sandkeeper_server.providers.docker.engine import CONFLICT, NOT_FOUND, Engine, tolerating
 from sandkeeper_server.providers.docker.names import DEPLOYMENT_LABEL, Names
+from sandkeeper_server.providers.runtime import packed
 
 
 class GuestVolume:
     def __init__(self, engine: Engine, names: Names) -> None:
         self._engine = engine
         self._names = names
-        self._name = names.guest_volume(runtime.digest())
+        self._name = names.guest_volume(packed.digest())
         self._verified = False
         self._installing = asyncio.Lock()
 
@@ -40,7 +40,7 @@ class GuestVolume:
         return {
             "Type": "volume",
             "Source": self._name,
-            "Target": runtime.MOUNT_POINT,
+            "Target": packed.MOUNT_POINT,
             "ReadOnly": read_only,
             # Or the engine would fill an empty volume with whatever the image has at that path.
             "VolumeOptions": {"NoCopy": True, "Labels": {DEPLOYMENT_LABEL: self._names.deployment}},
@@ -57,7 +57,7 @@ class GuestVolume:
         mounts = [self._mount(read_only=False)]
         async with scratch_container(self._engine, self._names, "install", image, mounts) as installer:
             if not await _is_complete(installer):
-                await installer.put_archive(runtime.MOUNT_POINT, io.BytesIO(await asyncio.to_thread(_pack)))
+                await installer.put_archive(packed.MOUNT_POINT, io.BytesIO(await asyncio.to_thread(_pack)))
         await self._remove_older_versions()
 
     async def _remove_older_versions(self) -> None:
@@ -72,11 +72,11 @@ class GuestVolume:
 
 async def _is_complete(installer: DockerContainer) -> bool:
     with tolerating(NOT_FOUND):
-        await installer.get_archive(f"{runtime.MOUNT_POINT}/{runtime.LAST_ENTRY}")
+        await installer.get_archive(f"{packed.MOUNT_POINT}/{packed.LAST_ENTRY}")
         return True
     return False
 
 
 def _pack() -> bytes:
     with tempfile.TemporaryDirectory(prefix="sandkeeper-runtime-") as directory:
-        return runtime.archive(Path(directory))
+        return packed.archive(Path(directory))

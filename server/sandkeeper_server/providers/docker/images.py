@@ -11,10 +11,10 @@ from aiodocker import DockerError
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.contract import ProviderError
-from sandkeeper_server.providers.docker import registry
 from sandkeeper_server.providers.docker.containers import scratch_container
 from sandkeeper_server.providers.docker.engine import NOT_FOUND, Engine, classified, tolerating
 from sandkeeper_server.providers.docker.names import DEFAULTS_LABEL, DEPLOYMENT_LABEL, Names
+from sandkeeper_server.providers.images import logins, references
 from sandkeeper_server.tasks import OwnedTasks
 
 Report = Callable[[str], None]
@@ -95,7 +95,7 @@ class Images:
                     config = (found or {}).get("Config") or {}
                     # A snapshot is some tenant's files, and is reached only by its snapshot id.
                     if found is None or DEPLOYMENT_LABEL in (config.get("Labels") or {}):
-                        raise _not_found(reference, "no such image")
+                        raise references.not_found(reference, "no such image")
                     image = found["Id"]
                     if config.get("Volumes"):
                         image = await self._without_volumes(image, fetch.report)
@@ -120,11 +120,11 @@ class Images:
 
     async def _pull_once(self, reference: str, report: Report) -> None:
         report(f"pulling {reference}")
-        login = await registry.credentials(reference)
+        login = await logins.credentials(reference)
         clock, next_progress = asyncio.get_running_loop().time, 0.0
         try:
             async for step in self._engine.client.images.pull(
-                registry.qualified(reference), auth=login, stream=True
+                references.qualified(reference), auth=login, stream=True
             ):
                 detail = step.get("progressDetail") or {}
                 line = ": ".join(step[part] for part in ("id", "status") if step.get(part))
@@ -135,7 +135,7 @@ class Images:
                     report(f"{line} {detail['current'] / 1e6:.1f} of {detail.get('total', 0) / 1e6:.1f} MB")
         except DockerError as error:
             if error.status in _REFUSALS:
-                raise _not_found(reference, error.message) from error
+                raise references.not_found(reference, error.message) from error
             raise
 
     async def _without_volumes(self, image_id: str, report: Report) -> str:
@@ -150,8 +150,3 @@ class Images:
                 async with scratch_container(self._engine, self._names, "flatten", image_id) as source:
                     await self._engine.import_files_of(source.id, name, f"LABEL {self._names.label_filter}")
         return name
-
-
-def _not_found(reference: str, cause: str) -> ProviderError:
-    message = f"spec.image: cannot get {reference} ({cause[:500]}); check its name, and `docker login`"
-    return ProviderError(Reason.IMAGE_NOT_FOUND, message, metadata={"field": "spec.image"})

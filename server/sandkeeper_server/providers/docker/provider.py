@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import InvalidArgument, Reason
+from sandkeeper_server.errors import Reason
 from sandkeeper_server.link.stream import ByteStream
 from sandkeeper_server.providers import guest_bundle
 from sandkeeper_server.providers.contract import (
@@ -23,7 +23,7 @@ from sandkeeper_server.providers.contract import (
     StartRequest,
     Usage,
 )
-from sandkeeper_server.providers.docker import containers, registry, relay, runtime, sockets
+from sandkeeper_server.providers.docker import containers, relay, sockets
 from sandkeeper_server.providers.docker.disk_guard import DiskGuard
 from sandkeeper_server.providers.docker.engine import CONFLICT, NOT_FOUND, Engine, classified, tolerating
 from sandkeeper_server.providers.docker.guest_volume import GuestVolume
@@ -38,6 +38,8 @@ from sandkeeper_server.providers.docker.names import (
 )
 from sandkeeper_server.providers.docker.settings import DockerSettings
 from sandkeeper_server.providers.docker.snapshots import Snapshots
+from sandkeeper_server.providers.images import references
+from sandkeeper_server.providers.runtime import packed
 from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.tasks import OwnedTasks
 
@@ -74,10 +76,7 @@ class DockerProvider(SandboxProvider):
 
     def check(self, spec: SandboxSpec) -> None:
         super().check(spec)
-        if spec.image and not registry.is_reference(spec.image):
-            raise InvalidArgument(
-                "spec.image", "expected a lower-case image reference, such as debian:12-slim"
-            )
+        references.check(spec.image)
 
     async def prepare(self, spec: SandboxSpec, deadline: Deadline, report: Callable[[str], None]) -> None:
         await self._images.get(spec.image or self._settings.docker_default_image, deadline, report)
@@ -212,8 +211,8 @@ class DockerProvider(SandboxProvider):
         if link == "socket":
             mounts.append(self._sockets.mount(uid))
         argv = guest_bundle.guest_argv(
-            runtime.PYTHON,
-            runtime.BUNDLE,
+            packed.PYTHON,
+            packed.BUNDLE,
             listen=sockets.LISTEN if link == "socket" else relay.LISTEN,
             env=image.defaults.env,
             user=image.defaults.user,
@@ -227,7 +226,7 @@ class DockerProvider(SandboxProvider):
             DISK_LABEL: str(request.spec.resources.disk_bytes or int(settings.docker_default_disk)),
         }
         config = containers.sandbox_config(
-            image.id, [*runtime.LOADER, *argv], labels, mounts, limits, settings.docker_runtime
+            image.id, [*packed.LOADER, *argv], labels, mounts, limits, settings.docker_runtime
         )
         await self._engine.client.containers.create(config, name=self._names.container(request.instance))
 

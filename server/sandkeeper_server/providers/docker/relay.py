@@ -9,13 +9,13 @@ import aiohttp
 from aiodocker.stream import Stream
 
 from sandkeeper_server.providers import guest_bundle
-from sandkeeper_server.providers.docker import runtime
 from sandkeeper_server.providers.docker.engine import Engine
+from sandkeeper_server.providers.runtime import packed
 
 # Not under /run, which scripts clear out.
 LISTEN = "/dev/.sandkeeper/guest.sock"
 
-_ARGV = [*runtime.LOADER, *guest_bundle.relay_argv(runtime.PYTHON, runtime.BUNDLE, LISTEN)]
+_ARGV = [*packed.LOADER, *guest_bundle.relay_argv(packed.PYTHON, packed.BUNDLE, LISTEN)]
 _STDOUT = 1
 
 

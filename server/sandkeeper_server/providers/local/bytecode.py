@@ -4,7 +4,6 @@ A sandbox sees the library read-only, so each guest would otherwise compile all 
 """
 
 import hashlib
-import importlib.util
 import os
 import py_compile
 import sys
@@ -20,7 +19,7 @@ _SAMPLES = ("encodings/aliases.py", "tarfile.py")
 def python_options(view: View) -> tuple[str, ...]:
     """What makes the guest's interpreter use the bytecode, which goes with its bundle. It blocks."""
     library = Path(os.__file__).resolve().parent
-    if all(os.path.exists(library / _cached(Path(sample))) for sample in _SAMPLES):
+    if all(os.path.exists(library / guest_bundle.bytecode_path(Path(sample))) for sample in _SAMPLES):
         return ()
 
     def fill(directory: Path) -> None:
@@ -30,13 +29,9 @@ def python_options(view: View) -> tuple[str, ...]:
             if file.suffix == ".py":
                 sources[view.standard_library / file.resolve().relative_to(library)] = file
         for inside, file in sources.items():
-            target = directory / inside.parent.relative_to("/") / _cached(inside).name
+            target = directory / inside.parent.relative_to("/") / guest_bundle.bytecode_path(inside).name
             py_compile.compile(str(file), str(target), str(inside), doraise=True)
 
     name = "bytecode-" + hashlib.sha256(f"{sys.version} {view.standard_library}".encode()).hexdigest()[:16]
     guest_bundle.publish(view.binds[BUNDLE] / name, fill)
     return ("-X", f"pycache_prefix={BUNDLE / name}")
-
-
-def _cached(source: Path) -> Path:
-    return source.parent / "__pycache__" / Path(importlib.util.cache_from_source(source.name)).name

@@ -2,7 +2,7 @@
 
 Free space is read four times a second, which costs nothing. The running sandboxes are measured when it has
 fallen by enough to put one of them over its limit, and now and then regardless, since deletions elsewhere can
-hide a fall. A sandbox that is over its limit and has grown is killed; one that has not may run, to clean up.
+hide a fall.
 """
 
 import asyncio
@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.providers.contract import Instance
+from sandkeeper_server.providers.disk_limit import ADVICE, SLACK_BYTES, UNMEASURABLE, DiskUse
 from sandkeeper_server.providers.local.instances import Instances, Record
 from sandkeeper_server.providers.local.storage import Storage
 from sandkeeper_server.providers.local.threads import Threads
@@ -28,16 +29,11 @@ _POLL_SECONDS = 0.25
 _ROUND_SECONDS = 60
 # Rounds that nothing prompted take at most this share of a core.
 _IDLE_SHARE = 0.01
-# The guest's own records grow a little even while a sandbox cleans up.
-_SLACK_BYTES = 4 << 20
-_UNMEASURABLE = 1 << 62
 _BATCH = 200
 
 
 @dataclass
-class _Account:
-    floor: int | None = None
-    """The least that the instance has used. None before the first measurement."""
+class _Account(DiskUse):
     used: int = 0
     consumed_then: int = 0
     """The guard's `_consumed` when `used` was measured."""
@@ -88,9 +84,7 @@ class DiskGuard:
         """What each has written, deleted files that it holds open included, and its snapshot's files not."""
         sizes = await self._trees.measure([self._storage.sandbox(uid) for uid in uids])
         held = await self._threads.run(lambda: [self._deleted_bytes(uid) for uid in uids])
-        return [
-            _UNMEASURABLE if size is None else size + more for size, more in zip(sizes, held, strict=True)
-        ]
+        return [UNMEASURABLE if size is None else size + more for size, more in zip(sizes, held, strict=True)]
 
     async def run(self) -> None:
         free, next_round = 0, self._clock.now() + _ROUND_SECONDS
@@ -114,8 +108,8 @@ class DiskGuard:
         due = []
         for record in records:
             account = self._accounts[record.instance]
-            room = 0 if is_scarce or account.floor is None else record.disk_bytes - account.used
-            might_be_over = self._consumed - account.consumed_then > max(room, _SLACK_BYTES)
+            room = 0 if is_scarce or account.least is None else record.disk_bytes - account.used
+            might_be_over = self._consumed - account.consumed_then > max(room, SLACK_BYTES)
             if everyone or might_be_over:
                 due.append((record, account))
         for start in range(0, len(due), _BATCH):
@@ -125,7 +119,6 @@ class DiskGuard:
                 if why := _offence(record, account, used, is_scarce):
                     logger.warning("sandbox %s: %s", record.instance.sandbox_uid, why)
                     await self._threads.run(self._instances.kill_for_disk, record, why)
-                account.floor = used if account.floor is None else min(used, account.floor)
                 account.used, account.consumed_then, account.was_scarce = used, self._consumed, is_scarce
 
     def _free_bytes(self) -> int:
@@ -146,14 +139,8 @@ class DiskGuard:
 
 
 def _offence(record: Record, account: _Account, used: int, is_scarce: bool) -> str | None:
-    if account.floor is None:
-        return None
-    advice = "Its files are kept: start it again and delete some."
-    if used > record.disk_bytes and used > account.floor + _SLACK_BYTES:
-        amount = "too many levels of directories" if used == _UNMEASURABLE else f"{used} bytes"
-        return (
-            f"The sandbox was killed with {amount} on disk, over its limit of {record.disk_bytes}. {advice}"
-        )
-    if is_scarce and account.was_scarce and used > account.used + _SLACK_BYTES:
-        return f"The sandbox was killed for writing while the host's disk is nearly full. {advice}"
+    if why := account.judge(used, record.disk_bytes):
+        return why
+    if is_scarce and account.was_scarce and used > account.used + SLACK_BYTES:
+        return f"The sandbox was killed for writing while the host's disk is nearly full. {ADVICE}"
     return None

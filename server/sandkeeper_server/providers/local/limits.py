@@ -4,13 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
-from sandkeeper_server.errors import InvalidArgument
-from sandkeeper_server.providers.local.settings import (
-    MIN_CPUS,
-    MIN_DISK_BYTES,
-    MIN_MEMORY_BYTES,
-    LocalSettings,
-)
+from sandkeeper_server.providers.local.settings import LocalSettings
 from sandkeeper_server.spec import Resources
 
 # Bubblewrap and the guest are not the caller's processes.
@@ -30,13 +24,6 @@ class Limits:
 
     @classmethod
     def of(cls, asked: Resources, settings: LocalSettings) -> Self:
-        for field, value, least in (
-            ("memory_bytes", asked.memory_bytes, MIN_MEMORY_BYTES),
-            ("disk_bytes", asked.disk_bytes, MIN_DISK_BYTES),
-            ("cpus", asked.cpus, MIN_CPUS),
-        ):
-            if value and value < least:
-                raise InvalidArgument(f"spec.resources.{field}", f"a sandbox needs at least {least}")
         cpus = asked.cpus or settings.local_default_cpus
         processes = asked.max_processes or settings.local_default_processes
         return cls(

@@ -29,10 +29,9 @@ from sandkeeper_server.providers.local.instances import Instances
 from sandkeeper_server.providers.local.launcher import counts_processes_by_namespace
 from sandkeeper_server.providers.local.limits import Limits
 from sandkeeper_server.providers.local.root_files import RootFiles
-from sandkeeper_server.providers.local.settings import LocalSettings
+from sandkeeper_server.providers.local.settings import LEAST, LocalSettings
 from sandkeeper_server.providers.local.threads import Threads
 from sandkeeper_server.providers.local.trees import Trees
-from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.tasks import OwnedTasks
 
 T = TypeVar("T")
@@ -43,6 +42,15 @@ _REASONS = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), Reason.DISK_FULL),
     **dict.fromkeys((errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE), Reason.CAPACITY),
 }
+_CONTROLLERS = {
+    "resources.cpus": "cpu",
+    "resources.memory_bytes": "memory",
+    "resources.max_processes": "pids",
+}
+_NO_CGROUP = (
+    "this limit needs cgroups, and the server cannot use the {} controller on this host; leave the limit "
+    "out, or run the server as root or under systemd with Delegate=yes"
+)
 
 
 class LocalProvider(SandboxProvider):
@@ -56,6 +64,7 @@ class LocalProvider(SandboxProvider):
             process_limit="pids" in controllers or counts_processes_by_namespace(),
             disk_limit=True,
             copy_on_write_forks=host.overlays,
+            least=LEAST,
         )
         self._settings = settings
         self._storage = host.storage
@@ -69,9 +78,8 @@ class LocalProvider(SandboxProvider):
         self._tasks = OwnedTasks()
         self._is_tended = False
 
-    def check(self, spec: SandboxSpec) -> None:
-        super().check(spec)
-        Limits.of(spec.resources, self._settings)
+    def why_unsupported(self, field: str) -> str | None:
+        return _NO_CGROUP.format(_CONTROLLERS[field]) if field in _CONTROLLERS else None
 
     async def start(self, request: StartRequest, deadline: Deadline) -> InstanceInfo:
         uid = request.instance.sandbox_uid

@@ -4,11 +4,10 @@ from pathlib import Path
 
 from pydantic import Field
 
+from sandkeeper_server.providers.contract import LeastResources
 from sandkeeper_server.units import Bytes, SettingsGroup
 
-MIN_MEMORY_BYTES = 32 << 20
-MIN_DISK_BYTES = 16 << 20
-MIN_CPUS = 0.01
+LEAST = LeastResources(disk_bytes=16 << 20)
 
 _SYSTEM_DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 
@@ -28,13 +27,13 @@ class LocalSettings(SettingsGroup):
     """Fork snapshots with overlays where the host allows it, rather than by copying."""
     local_cgroup: Path | None = None
     """A delegated cgroup v2 directory, with no processes of its own, to keep sandboxes in."""
-    local_default_memory: Bytes = Field(default=Bytes(4 << 30), ge=MIN_MEMORY_BYTES)
+    local_default_memory: Bytes = Field(default=Bytes(4 << 30), ge=LEAST.memory_bytes)
     """The memory limit of a sandbox that names none, where cgroups can enforce it."""
-    local_default_cpus: float | None = Field(default=None, ge=MIN_CPUS, allow_inf_nan=False)
+    local_default_cpus: float | None = Field(default=None, ge=LEAST.cpus, allow_inf_nan=False)
     """The CPU limit of a sandbox that names none. Unset, busy sandboxes get equal shares."""
     local_default_processes: int = Field(default=1024, gt=0)
     """The limit on processes and threads of a sandbox that names none."""
-    local_default_disk: Bytes = Field(default=Bytes(10 << 30), ge=MIN_DISK_BYTES)
+    local_default_disk: Bytes = Field(default=Bytes(10 << 30), ge=LEAST.disk_bytes)
     """The disk limit of a sandbox that names none."""
     local_disk_reserve: Bytes = Bytes(512 << 20)
     """Space kept free for the database: below it, no files are copied and growing sandboxes are stopped."""

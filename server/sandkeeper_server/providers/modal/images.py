@@ -15,6 +15,7 @@ import modal
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers import guest_bundle
+from sandkeeper_server.providers.images.references import qualified, registry_name
 from sandkeeper_server.providers.modal import inside
 from sandkeeper_server.providers.modal.account import Account
 from sandkeeper_server.providers.modal.failures import classified
@@ -90,10 +91,9 @@ class Images:
 
     def _login(self, reference: str) -> modal.Secret | None:
         """Callers choose the image, so a login goes only to the registry that it is for."""
-        first, slash, _ = reference.lower().partition("/")
-        registry = first if slash and ("." in first or ":" in first or first == "localhost") else "docker.io"
+        registry = registry_name(qualified(reference))
         for entry in self._settings.modal_registry_secrets:
             host, _, secret = entry.partition("=")
-            if host.lower() == registry:
+            if registry_name(host) == registry:
                 return modal.Secret.from_name(secret, client=self._account.client)
         return None

@@ -21,7 +21,8 @@ from sandkeeper_server.providers.contract import (
     StartRequest,
     Usage,
 )
-from sandkeeper_server.providers.modal.settings import IMAGE_REFERENCE, ModalSettings
+from sandkeeper_server.providers.images import references
+from sandkeeper_server.providers.modal.settings import ModalSettings
 from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.tasks import OwnedTasks
 
@@ -55,9 +56,7 @@ class ModalProvider(SandboxProvider):
 
     def check(self, spec: SandboxSpec) -> None:
         super().check(spec)
-        if spec.image and not re.fullmatch(IMAGE_REFERENCE, spec.image):
-            message = "spec.image: expected a registry reference such as python:3.13-slim"
-            raise ProviderError(Reason.INVALID_ARGUMENT, message, metadata={"field": "spec.image"})
+        references.check(spec.image)
         for host in spec.network.allowed_hosts:
             if not _DOMAIN.fullmatch(host):
                 field = "spec.network.allowed_hosts"

@@ -3,14 +3,19 @@
 import sys
 from typing import Annotated
 
-from pydantic import Field, StringConstraints
+from pydantic import AfterValidator, Field, StringConstraints
 
+from sandkeeper_server.providers.images.references import is_reference
 from sandkeeper_server.units import PositiveSeconds, SettingsGroup
 
-IMAGE_REFERENCE = r"[A-Za-z0-9][A-Za-z0-9._:/@-]{0,511}"
-"""A reference becomes a word of a Dockerfile, so it may hold nothing else."""
 
-_Image = Annotated[str, StringConstraints(strip_whitespace=True, pattern=f"^{IMAGE_REFERENCE}$")]
+def _reference(text: str) -> str:
+    if not is_reference(text):
+        raise ValueError("expected a lower-case image reference, such as python:3.13-slim")
+    return text
+
+
+_Image = Annotated[str, StringConstraints(strip_whitespace=True), AfterValidator(_reference)]
 _RegistrySecret = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[^=\s]+=[^=\s]+$")]
 
 

@@ -4,9 +4,8 @@ import os
 
 import pytest
 
-from sandkeeper_server.providers.contract import Instance, ProviderError
-from sandkeeper_server.providers.docker import registry
-from sandkeeper_server.providers.docker.names import Names
+from sandkeeper_server.providers.contract import ProviderError
+from sandkeeper_server.providers.images import logins, references
 
 
 @pytest.fixture
@@ -24,23 +23,23 @@ def login(text):
     "text", ["debian", "a/b__c-d:1.0_X", "Host.test:5000/a/b", "[::1]:5/a", "a@sha256:" + "0" * 64]
 )
 def test_references_are_accepted(text):
-    assert registry.is_reference(text)
+    assert references.is_reference(text)
 
 
 @pytest.mark.parametrize(
     "text", ["", "Debian", "../containers/x", "a/../b", "a?all=1", "a b", "a\n", "a" * 600]
 )
 def test_what_could_change_an_engine_url_is_no_reference(text):
-    assert not registry.is_reference(text)
+    assert not references.is_reference(text)
 
 
 async def test_a_login_goes_only_to_its_own_registry(configure):
-    assert await registry.credentials("debian") is None
+    assert await logins.credentials("debian") is None
     configure(auths={"https://index.docker.io/v1/": login("hub:p:w"), "one.test": {"identitytoken": "t"}})
-    assert await registry.credentials("library/debian") == {"username": "hub", "password": "p:w"}
-    assert await registry.credentials("one.test/a") == {"identitytoken": "t"}
+    assert await logins.credentials("library/debian") == {"username": "hub", "password": "p:w"}
+    assert await logins.credentials("one.test/a") == {"identitytoken": "t"}
     for elsewhere in ("one.test:5000/a", "one.test.two.test/a", "localhost/a"):
-        assert await registry.credentials(elsewhere) is None
+        assert await logins.credentials(elsewhere) is None
 
 
 async def test_a_credential_helper_is_asked_for_its_registry(configure, tmp_path):
@@ -48,22 +47,12 @@ async def test_a_credential_helper_is_asked_for_its_registry(configure, tmp_path
     helper.write_text("""#!/bin/sh\nprintf '{"Username": "%s", "Secret": "%s"}' "$1" "$(cat)"\n""")
     helper.chmod(0o755)
     configure(credHelpers={"one.test": "echo"}, credsStore="not-installed")
-    assert await registry.credentials("one.test/a") == {"username": "get", "password": "one.test"}
-    assert await registry.credentials("two.test/a") is None
+    assert await logins.credentials("one.test/a") == {"username": "get", "password": "one.test"}
+    assert await logins.credentials("two.test/a") is None
 
 
 async def test_a_broken_file_is_named_but_not_quoted(configure):
     configure(auths=["hunter2"])
     with pytest.raises(ProviderError, match=r"config\.json") as caught:
-        await registry.credentials("debian")
+        await logins.credentials("debian")
     assert "hunter2" not in caught.value.message
-
-
-def test_names_in_the_engine_keep_their_form():
-    names, instance = Names("d" * 16), Instance("a" * 32, "b" * 32)
-    golden = f"sandkeeper-{'d' * 16}-{'a' * 32}-{'b' * 32}"
-    assert names.container(instance) == golden
-    assert names.instance(f"/{golden}") == instance
-    assert Names("e" * 16).instance(f"/{golden}") is None
-    assert names.label_filter == f"sandkeeper.deployment={'d' * 16}"
-    assert names.snapshot("c" * 32) == f"sandkeeper-{'d' * 16}-snapshot:{'c' * 32}"

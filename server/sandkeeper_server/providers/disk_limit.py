@@ -1,0 +1,27 @@
+"""The rule by which providers enforce a disk limit from measurements, where there are no quotas.
+
+An instance is killed when it is over its limit and has grown. One that wakes over its limit may run as long
+as it does not grow, so that its user can delete files.
+"""
+
+from dataclasses import dataclass
+
+SLACK_BYTES = 4 << 20
+"""Growth that does not count, since the guest's own records grow a little even during a clean-up."""
+UNMEASURABLE = 1 << 62
+"""The size given to a tree that is too deep to measure."""
+ADVICE = "Its files are kept: start it again and delete some."
+
+
+@dataclass
+class DiskUse:
+    least: int | None = None
+    """The least that the instance has used: 0 if it began with no files, None until it is measured."""
+
+    def judge(self, used: int, limit: int) -> str | None:
+        """Take a measurement. If the instance must be killed, returns the explanation for its log."""
+        self.least = used if self.least is None else min(used, self.least)
+        if used <= max(limit, self.least + SLACK_BYTES):
+            return None
+        amount = "too many levels of directories" if used == UNMEASURABLE else f"{used} bytes"
+        return f"The sandbox was killed with {amount} on disk, over its limit of {limit}. {ADVICE}"

@@ -1,0 +1,1 @@
+"""Images from registries: their names, logins, and the store of unpacked layers."""

@@ -1,0 +1,47 @@
+"""The names of images, as `docker pull` reads them: [REGISTRY/]REPOSITORY[:TAG][@DIGEST]."""
+
+import re
+
+from sandkeeper_server.errors import Reason
+from sandkeeper_server.providers.contract import ProviderError
+
+DOCKER_HUB = "docker.io"
+
+_COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::[0-9]+)?"
+_REFERENCE = re.compile(
+    rf"(?:{_HOST}/)?{_COMPONENT}(?:/{_COMPONENT})*(?::\w[\w.-]{{0,127}})?(?:@sha(?:256|512):[0-9a-f]{{64,128}})?",
+    re.ASCII,
+)
+_MAX_REFERENCE = 512
+
+
+def is_reference(text: str) -> bool:
+    """A reference is put into URLs and Dockerfiles without quoting, so nothing else may be accepted."""
+    return len(text) <= _MAX_REFERENCE and _REFERENCE.fullmatch(text) is not None
+
+
+def check(image: str) -> None:
+    """Refuse a `spec.image` that is neither empty nor a reference."""
+    if image and not is_reference(image):
+        message = "spec.image: expected a lower-case image reference, such as debian:12-slim"
+        raise ProviderError(Reason.INVALID_ARGUMENT, message, metadata={"field": "spec.image"})
+
+
+def qualified(reference: str) -> str:
+    """The reference with its registry in front."""
+    first, slash, _ = reference.partition("/")
+    if slash and ("." in first or ":" in first or first == "localhost" or first != first.lower()):
+        return reference
+    return f"{DOCKER_HUB}/{reference}"
+
+
+def registry_name(address: str) -> str:
+    """The registry of a qualified reference or a URL, in one spelling."""
+    host = address.split("://")[-1].partition("/")[0].lower()
+    return DOCKER_HUB if host in ("index.docker.io", "registry-1.docker.io") else host
+
+
+def not_found(reference: str, cause: str) -> ProviderError:
+    message = f"spec.image: cannot get {reference} ({cause[:500]}); check its name, and `docker login`"
+    return ProviderError(Reason.IMAGE_NOT_FOUND, message, metadata={"field": "spec.image"})

@@ -1,0 +1,1 @@
+"""The guest with a Python of its own, packed to run in any image."""
