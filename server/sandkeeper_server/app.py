@@ -7,23 +7,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-
-from sandkeeper.v1 import file_service_pb2, sandbox_service_pb2, session_service_pb2, webhook_service_pb2
-from sandkeeper_server.api import listener
 from sandkeeper_server.api.access import Keyring
 from sandkeeper_server.api.event_messages import EventEncoder
 from sandkeeper_server.api.events import EventServicer
-from sandkeeper_server.api.files import FileServicer
-from sandkeeper_server.api.logs import LogServicer
-from sandkeeper_server.api.rpc import Dispatcher
-from sandkeeper_server.api.run_once import RunOnceServicer
-from sandkeeper_server.api.sandboxes import SandboxServicer
+from sandkeeper_server.api.grpc_transport import GrpcTransport
+from sandkeeper_server.api.listener import Listener
+from sandkeeper_server.api.routes import routes
+from sandkeeper_server.api.rpc import RpcRunner
 from sandkeeper_server.api.server_info import ServerInfoServicer
-from sandkeeper_server.api.sessions import SessionServicer
-from sandkeeper_server.api.snapshots import SnapshotServicer
 from sandkeeper_server.api.webhooks import WebhookServicer
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
@@ -53,8 +44,8 @@ EPHEMERAL_CLEANUP_SECONDS = 120
 
 
 @asynccontextmanager
-async def serving(settings: Settings, clock: Clock) -> AsyncIterator[str]:
-    """Yields the address once calls are answered. Raises `StartupError`."""
+async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Listener]:
+    """Yields once calls are answered. Raises `StartupError`."""
     async with AsyncExitStack() as stack:
         data_dir = stack.enter_context(
             data_directory.hold(settings.data_dir, remove_if_new=settings.ephemeral)
@@ -65,8 +56,8 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[str]:
         vault = await Vault.load(settings, data_dir, database)
         keyring = Keyring(database)
         await keyring.read()
-        server = grpc.aio.server(options=listener.SERVER_OPTIONS)
-        address = listener.bind(server, settings, has_keys=keyring.keys_required)
+        listener = Listener(settings, has_keys=keyring.keys_required)
+        transport = GrpcTransport(listener)
         gateway_socket = stack.enter_context(urls.listen(settings, data_dir))
 
         providers = await _open_providers(stack, settings, database.deployment, data_dir, clock)
@@ -85,7 +76,7 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[str]:
                 providers=providers,
                 clock=clock,
                 data_dir=data_dir,
-                address=settings.advertise_address or address,
+                address=settings.advertise_address or listener.address,
             )
         )
         manager.attend(egress.attend)
@@ -93,26 +84,14 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[str]:
         await gateway.start()
         stack.push_async_callback(gateway.close)
 
-        dispatcher = Dispatcher(settings, keyring.identify)
-        services = {
-            sandbox_service_pb2: (
-                SandboxServicer(manager, gateway.urls),
-                SnapshotServicer(manager),
-                LogServicer(manager),
-                RunOnceServicer(manager),
-                EventServicer(database, encoder, settings.keep_alive_interval),
-                ServerInfoServicer(providers, settings.default_provider),
-            ),
-            session_service_pb2: (SessionServicer(manager),),
-            file_service_pb2: (FileServicer(manager),),
-            webhook_service_pb2: (WebhookServicer(webhooks, encoder.cursors, clock),),
-        }
-        names = []
-        for module, servicers in services.items():
-            (service,) = module.DESCRIPTOR.services_by_name.values()
-            dispatcher.mount(server, service, *servicers)
-            names.append(service.full_name)
-        health_servicer = await _mount_health_and_reflection(server, names)
+        runner = RpcRunner(settings, keyring.identify)
+        api = routes(
+            manager,
+            gateway.urls,
+            EventServicer(database, encoder, settings.keep_alive_interval),
+            WebhookServicer(webhooks, encoder.cursors, clock),
+            ServerInfoServicer(providers, settings.default_provider),
+        )
 
         async def read_gauges(deadline: Deadline) -> Readings:
             counts = await manager.counts(deadline)
@@ -120,22 +99,22 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[str]:
 
         tasks = OwnedTasks()
         stack.push_async_callback(tasks.close)
-        tasks.spawn(keyring.follow(dispatcher.end_calls), "keys")
+        tasks.spawn(keyring.follow(runner.end_calls), "keys")
         tasks.spawn(telemetry.sample(read_gauges), "gauges")
-        await server.start()
+        await transport.start(api, runner)
         try:
-            yield address
+            yield listener
         finally:
-            await health_servicer.enter_graceful_shutdown()
-            dispatcher.refuse_new_calls()
+            await transport.report_not_serving()
+            runner.refuse_new_calls()
             try:
                 if settings.ephemeral:
                     await _destroy_everything(manager, keyring.tenants)
             finally:
                 # Links close before calls end, so that commands are detached and not killed.
                 await manager.close()
-                dispatcher.end_calls(ShuttingDown(), lambda _: True)
-                await server.stop(_LAST_ANSWERS_SECONDS)
+                runner.end_calls(ShuttingDown(), lambda _: True)
+                await transport.stop(_LAST_ANSWERS_SECONDS)
 
 
 async def _open_providers(
@@ -163,17 +142,6 @@ async def _open_providers(
     return providers
 
 
-async def _mount_health_and_reflection(
-    server: grpc.aio.Server, names: list[str]
-) -> health.aio.HealthServicer:
-    servicer = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
-    for name in names:
-        await servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    return servicer
-
-
 async def _destroy_everything(manager: LifecycleManager, tenants: Iterable[str]) -> None:
     deadline = Deadline.after(EPHEMERAL_CLEANUP_SECONDS)
     for tenant in tenants:
@@ -182,7 +150,7 @@ async def _destroy_everything(manager: LifecycleManager, tenants: Iterable[str])
         while snapshots := (await manager.snapshots.list(tenant, deadline)).items:
             for snapshot in snapshots:
                 await manager.snapshots.delete(tenant, snapshot.snapshot_id, deadline)
-    # No later server will finish what is left.
+    # Wait for the providers' cleanups, since no later server will open this data and finish them.
     async with deadline.phase("terminate"):
         while (await manager.counts(deadline)).pending_cleanups:  # noqa: ASYNC110
             await asyncio.sleep(0.05)

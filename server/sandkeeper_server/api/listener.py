@@ -1,36 +1,25 @@
-"""The gRPC server's socket: where it listens, its TLS, and the rule for listening beyond this machine."""
+"""Where the API listens, its TLS, and the rule for listening beyond this machine."""
 
 import ipaddress
 import os
 import socket
-import ssl
 from pathlib import Path
+from typing import NamedTuple
 
-import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    load_pem_private_key,
+)
 from pydantic import field_validator
 
-from sandkeeper_server.api.fields import MAX_REQUEST_BYTES
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.units import SettingsGroup
 
 _UNIX = "unix:"
-_MAX_WAITING_CALLS = 20_000
-_MAX_WAITING_SECONDS = 300
-SERVER_OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    # Otherwise a second server on the port would silently get half of the connections.
-    ("grpc.so_reuseport", 0),
-    # By default gRPC cancels calls, with no reason, once a thousand wait to be taken or one has waited 30 s.
-    ("grpc.server.max_pending_requests", _MAX_WAITING_CALLS),
-    ("grpc.server.max_pending_requests_hard_limit", _MAX_WAITING_CALLS),
-    ("grpc.server_max_unrequested_time_in_server", _MAX_WAITING_SECONDS),
-    # Pings find a client that vanished, so that its commands are cancelled; clients may ping too.
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_timeout_ms", 60_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
 
 
 class ListenerSettings(SettingsGroup):
@@ -52,31 +41,35 @@ class ListenerSettings(SettingsGroup):
         return address
 
 
-def bind(server: grpc.aio.Server, settings: ListenerSettings, *, has_keys: bool) -> str:
-    """Returns the address, with the port that was picked. Raises `StartupError`."""
-    address = settings.listen
-    credentials = _credentials(settings)
-    host = address.rpartition(":")[0]
-    if address.startswith(_UNIX):
-        _require_unused(_socket_path(address))
-    elif not (settings.allow_insecure or _is_loopback(host)):
-        _require_protection(address, has_keys=has_keys, has_tls=credentials is not None)
-    try:
-        port = (
-            server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
-        )
-    except RuntimeError:
-        raise StartupError(
-            f"cannot listen on {address}: it is in use, or not this machine's; pick another with --listen"
-        ) from None
-    if address.startswith(_UNIX):
-        os.chmod(_socket_path(address), 0o660 if has_keys else 0o600)
-        return address
-    return f"{host}:{port}"
+class Tls(NamedTuple):
+    """`key` and `chain` are PEM as written afresh: gRPC cannot read a file with a byte order mark."""
+
+    key: bytes
+    chain: bytes
+    hosts: list[str]
+    """The names and addresses that the certificate is for."""
 
 
-def _socket_path(address: str) -> str:
-    return address.removeprefix(_UNIX).removeprefix("//")
+class Listener:
+    """An address that the server may listen on. Raises `StartupError` for any other."""
+
+    def __init__(self, settings: ListenerSettings, *, has_keys: bool) -> None:
+        self.address = address = settings.listen
+        self.has_keys = has_keys
+        self.tls = _read_tls(settings.tls_certificate_file, settings.tls_key_file)
+        self.socket_path = address.removeprefix(_UNIX).removeprefix("//") if address.startswith(_UNIX) else ""
+        self.host = address.rpartition(":")[0]
+        if self.socket_path:
+            _require_unused(self.socket_path)
+        elif not (settings.allow_insecure or _is_loopback(self.host)):
+            _require_protection(address, has_keys=has_keys, has_tls=self.tls is not None)
+
+    def bound(self, port: int) -> None:
+        """The transport calls this once it has the socket, with the port that it got."""
+        if self.socket_path:
+            os.chmod(self.socket_path, 0o660 if self.has_keys else 0o600)
+        else:
+            self.address = f"{self.host}:{port}"
 
 
 def _require_unused(path: str) -> None:
@@ -118,20 +111,28 @@ def _require_protection(address: str, *, has_keys: bool, has_tls: bool) -> None:
         )
 
 
-def _credentials(settings: ListenerSettings) -> grpc.ServerCredentials | None:
-    certificate, key = settings.tls_certificate_file, settings.tls_key_file
-    if certificate is None and key is None:
+def _read_tls(certificate_file: Path | None, key_file: Path | None) -> Tls | None:
+    """gRPC would report a bad file only as a failure to bind."""
+    if certificate_file is None and key_file is None:
         return None
-    if certificate is None or key is None:
+    if certificate_file is None or key_file is None:
         raise StartupError("set both tls_certificate_file and tls_key_file, or neither")
+    bad_pair = f"{certificate_file} and {key_file} are not a PEM certificate and its unencrypted key"
     try:
-        pair = (key.read_bytes(), certificate.read_bytes())
-        # gRPC would report a bad pair only as a failure to bind.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password=b"")
-    except ssl.SSLError as error:
-        raise StartupError(
-            f"{certificate} and {key} are not a PEM certificate and its unencrypted key: {error.strerror}"
-        ) from None
+        problem = f"{certificate_file} has no certificate, or a damaged one"
+        chain = x509.load_pem_x509_certificates(certificate_file.read_text(errors="replace").encode())
+        public_key, extensions = chain[0].public_key(), [extension.value for extension in chain[0].extensions]
+        problem = f"{key_file} has no private key, or a damaged or encrypted one"
+        key = load_pem_private_key(key_file.read_text(errors="replace").encode(), password=None)
     except OSError as error:
         raise StartupError(f"cannot read the TLS file {error.filename}: {error.strerror}") from None
-    return grpc.ssl_server_credentials([pair])
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise StartupError(f"{bad_pair}: {problem}") from None
+    if key.public_key() != public_key:
+        raise StartupError(f"{bad_pair}: the key belongs to another certificate")
+    names = [name for value in extensions if isinstance(value, x509.SubjectAlternativeName) for name in value]
+    return Tls(
+        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
+        b"".join(certificate.public_bytes(Encoding.PEM) for certificate in chain),
+        [str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)],
+    )

@@ -1,30 +1,22 @@
-"""What every RPC goes through: its deadline, trace, credentials, keep-alives and error mapping.
-
-A servicer is a plain class with a snake_case method for each RPC, which takes the request and a `Call`.
-The handlers are wrapped here, not by gRPC interceptors, which would cost several tasks for each call.
-"""
+"""Running one RPC, whatever transport carries it: its deadline, trace, identity, keep-alives and errors."""
 
 import asyncio
 import math
-import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
-import grpc
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from sandkeeper_server.api.access import Identity
-from sandkeeper_server.api.status import as_public_error, status_of
+from sandkeeper_server.api.status import as_public_error
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError, ShuttingDown
 from sandkeeper_server.observability.tracing import rpc_span
 from sandkeeper_server.units import PositiveSeconds, SettingsGroup
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class CallSettings(SettingsGroup):
@@ -35,7 +27,11 @@ class CallSettings(SettingsGroup):
 
 
 class Call:
-    """What a servicer knows about the call that it answers."""
+    """What a handler knows about the call that it answers.
+
+    `deadline` bounds ordinary work. `open_ended` is for a stream that the caller follows: it is the same, but
+    never passes if the caller gave no deadline. `backstop`, a moment later, ends a handler that missed both.
+    """
 
     __slots__ = ("automatic_keep_alive", "backstop", "deadline", "identity", "interruption", "open_ended")
     identity: Identity
@@ -43,12 +39,11 @@ class Call:
     def __init__(self, time_remaining: float | None, default_budget: float) -> None:
         self.automatic_keep_alive = True
         self.interruption: SandkeeperError | None = None
-        # gRPC reports a missing deadline as None, or as one that is centuries away.
-        if time_remaining is None or time_remaining > 1e9:
+        if time_remaining is None:
             self.deadline = Deadline.after(default_budget)
             self.open_ended = self.backstop = self.deadline.renewed(math.inf)
         else:
-            # The answer, which names the phase, must reach the client before it gives up by itself.
+            # Stop a little early, so that our error with its phase arrives before the client gives up.
             margin = min(max(time_remaining / 10, 0.002), 0.25)
             self.deadline = self.open_ended = Deadline.after(time_remaining - margin)
             self.backstop = self.deadline.renewed(time_remaining - margin * 0.75)
@@ -64,26 +59,46 @@ class Call:
         return self.deadline.renewed(self.deadline.remaining() + seconds)
 
 
-Handler = Callable[[Any, Call, Context], Awaitable[Any]]
+class Route:
+    """An RPC of the proto, with its handler. `routes.py` lists them all."""
+
+    def __init__(self, method: MethodDescriptor, handler: Callable[[Any, Call], Any]) -> None:
+        self.method = method
+        self.handler = handler
+        self.name = f"{method.containing_service.full_name}/{method.name}"
+        self.writes = method.GetOptions().idempotency_level != MethodOptions.NO_SIDE_EFFECTS
+        self.request_type = GetMessageClass(method.input_type)
+        self.response_type: type[Any] = GetMessageClass(method.output_type)
+
+
 Identify = Callable[[str | None, Deadline], Awaitable[Identity]]
+Send = Callable[[Message], Awaitable[None]]
 
 
-class Dispatcher:
+class RpcRunner:
     def __init__(self, settings: CallSettings, identify: Identify) -> None:
         self._settings = settings
         self._identify = identify
         self._calls: dict[Call, asyncio.Task[Any]] = {}
         self._closed = False
 
-    def mount(self, server: grpc.aio.Server, service: ServiceDescriptor, *servicers: object) -> None:
-        """Serve each of the service's RPCs by the one servicer that has its method."""
-        handlers = {}
-        for method in service.methods:
-            name = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
-            (behaviour,) = (getattr(servicer, name) for servicer in servicers if hasattr(servicer, name))
-            handlers[method.name] = self._method_handler(method, behaviour)
-        # Each registered method has a queue of its own, so an Exec never waits behind a burst of creates.
-        server.add_registered_method_handlers(service.full_name, handlers)
+    async def run(
+        self, route: Route, request: Any, headers: Mapping[str, Any], time_remaining: float | None, send: Send
+    ) -> Any:
+        """Returns the response, or passes a stream's responses to `send`. Raises only `SandkeeperError`.
+
+        `request` is an async iterator for an upload, and `headers` have lower-case names. When the client
+        leaves, the transport cancels the task, or raises `CancelledError` from `send`.
+        """
+        call = Call(time_remaining, self._settings.default_deadline)
+        with rpc_span(route.name, headers.get("traceparent"), call.open_ended.remaining()):
+            try:
+                call.identity = await self._identify(headers.get("authorization"), call.deadline)
+                if route.writes and call.identity.read_only:
+                    raise SandkeeperError(Reason.READ_ONLY_KEY, "use a key with the role 'full'")
+                return await self._handle(route, request, call, send)
+            except Exception as error:
+                raise as_public_error(error) from None
 
     def end_calls(self, error: SandkeeperError, of: Callable[[Identity], bool]) -> None:
         for call, task in self._calls.items():
@@ -94,50 +109,7 @@ class Dispatcher:
     def refuse_new_calls(self) -> None:
         self._closed = True
 
-    def _method_handler(self, method: MethodDescriptor, behaviour: Any) -> "grpc.RpcMethodHandler[Any, Any]":
-        request_type = GetMessageClass(method.input_type)
-        response_type: Any = GetMessageClass(method.output_type)
-        handler: Handler
-        if method.server_streaming:
-            make = grpc.unary_stream_rpc_method_handler
-            handler = partial(self._stream, behaviour, response_type(keep_alive={}))
-        else:
-            unary = not method.client_streaming
-            make = grpc.unary_unary_rpc_method_handler if unary else grpc.stream_unary_rpc_method_handler
-
-            def handler(request: Any, call: Call, context: Context) -> Any:
-                return behaviour(request, call)
-
-        name = f"{method.containing_service.full_name}/{method.name}"
-        writes = method.GetOptions().idempotency_level != MethodOptions.NO_SIDE_EFFECTS
-        return make(
-            self._wrap(name, writes, handler), request_type.FromString, response_type.SerializeToString
-        )
-
-    def _wrap(self, name: str, writes: bool, handler: Handler) -> Callable[[Any, Context], Awaitable[Any]]:
-        async def serve(request: Any, context: Context) -> Any:
-            call = Call(context.time_remaining(), self._settings.default_deadline)
-            metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-            try:
-                with rpc_span(name, metadata.get("traceparent"), call.open_ended.remaining()):
-                    try:
-                        call.identity = await self._identify(metadata.get("authorization"), call.deadline)
-                        if writes and call.identity.read_only:
-                            raise SandkeeperError(Reason.READ_ONLY_KEY, "use a key with the role 'full'")
-                        return await self._run(handler, request, call, context)
-                    except Exception as error:
-                        raise as_public_error(error) from None
-            except SandkeeperError as error:
-                status = status_of(error)
-            try:
-                return await context.abort(status.code, status.details, status.trailing_metadata)
-            except grpc.aio.InternalError:
-                # The client has gone, which gRPC would log as a fault.
-                raise asyncio.CancelledError from None
-
-        return serve
-
-    async def _run(self, handler: Handler, request: Any, call: Call, context: Context) -> Any:
+    async def _handle(self, route: Route, request: Any, call: Call, send: Send) -> Any:
         if self._closed:
             raise ShuttingDown()
         task = asyncio.current_task()
@@ -145,7 +117,9 @@ class Dispatcher:
         self._calls[call] = task
         try:
             async with call.backstop.phase("queueing", traced=False):
-                return await handler(request, call, context)
+                if route.method.server_streaming:
+                    return await self._stream(route, request, call, send)
+                return await route.handler(request, call)
         except asyncio.CancelledError:
             if call.interruption is None or task.uncancel():
                 raise
@@ -153,36 +127,26 @@ class Dispatcher:
         finally:
             del self._calls[call]
 
-    async def _stream(
-        self,
-        behaviour: Callable[[Any, Call], AsyncGenerator[Any, None]],
-        keep_alive: Any,
-        request: Any,
-        call: Call,
-        context: Context,
-    ) -> None:
-        writing = asyncio.Lock()
-        written = 0
+    async def _stream(self, route: Route, request: Any, call: Call, send: Send) -> None:
+        sending = asyncio.Lock()
+        sent = 0
 
-        async def fill_silences() -> None:
+        async def send_keep_alives() -> None:
             while call.automatic_keep_alive:
-                before = written
+                before = sent
                 await asyncio.sleep(self._settings.keep_alive_interval)
-                if written == before and call.automatic_keep_alive:
-                    async with writing:
-                        await context.write(keep_alive)
+                if sent == before and call.automatic_keep_alive:
+                    async with sending:
+                        await send(route.response_type(keep_alive={}))
 
-        filler = asyncio.create_task(fill_silences())
+        keep_alives = asyncio.create_task(send_keep_alives())
         try:
-            async with aclosing(behaviour(request, call)) as responses:
+            async with aclosing(route.handler(request, call)) as responses:
                 async for response in responses:
-                    async with writing:
-                        await context.write(response)
-                    written += 1
-            await writing.acquire()
-        except grpc.aio.InternalError:
-            # This is how a write tells that the client has gone.
-            raise asyncio.CancelledError from None
+                    async with sending:
+                        await send(response)
+                    sent += 1
+            await sending.acquire()  # So that a keep-alive is not cancelled when it is half sent.
         finally:
-            filler.cancel()
-            filler.add_done_callback(lambda task: task.cancelled() or task.exception())
+            keep_alives.cancel()
+            keep_alives.add_done_callback(lambda task: task.cancelled() or task.exception())

@@ -1,12 +1,10 @@
-"""The one mapping from errors to a gRPC status with ErrorInfo and RetryInfo."""
+"""The one mapping from errors to a `google.rpc.Status` with ErrorInfo and RetryInfo."""
 
 import errno
 import logging
 from datetime import timedelta
 
-import grpc
-from google.rpc import error_details_pb2, status_pb2
-from grpc_status import rpc_status
+from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from sandkeeper_server.errors import Code, Reason, SandkeeperError
 from sandkeeper_server.observability.tracing import current_trace_id
@@ -32,9 +30,9 @@ def as_public_error(error: Exception) -> SandkeeperError:
     )
 
 
-def status_of(error: SandkeeperError) -> grpc.Status:
-    code = grpc.StatusCode[error.reason.code.name]
-    status = status_pb2.Status(code=code.value[0], message=_shortened(error.message, MAX_MESSAGE_BYTES))
+def status_of(error: SandkeeperError) -> status_pb2.Status:
+    code = code_pb2.Code.Value(error.reason.code.name)
+    status = status_pb2.Status(code=code, message=_shortened(error.message, MAX_MESSAGE_BYTES))
     metadata = {key: _shortened(value, MAX_METADATA_BYTES) for key, value in error.metadata.items()}
     status.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=error.reason.name, domain=DOMAIN, metadata=metadata)
@@ -42,7 +40,7 @@ def status_of(error: SandkeeperError) -> grpc.Status:
     if error.retry_after is not None or error.reason.code is Code.UNAVAILABLE:
         delay = DEFAULT_RETRY_SECONDS if error.retry_after is None else error.retry_after
         status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay=timedelta(seconds=delay)))
-    return rpc_status.to_status(status)
+    return status
 
 
 def _shortened(text: str, limit: int) -> str:

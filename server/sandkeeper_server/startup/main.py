@@ -19,6 +19,7 @@ import uvloop
 
 from sandkeeper_server.admin import api_keys, certificate, doctor
 from sandkeeper_server.api.access import DEFAULT_TENANT
+from sandkeeper_server.api.listener import Listener
 from sandkeeper_server.app import EPHEMERAL_CLEANUP_SECONDS, serving
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import SandkeeperError, StartupError
@@ -104,9 +105,9 @@ async def _serve(settings: Settings) -> None:
     if settings.ephemeral:
         settings = _with_private_data(settings)
         threading.Thread(target=_stop_when_stdin_closes, args=(loop, stop), daemon=True).start()
-    async with serving(settings, Clock()) as address:
+    async with serving(settings, Clock()) as listener:
         with suppress(BrokenPipeError):
-            print(_greeting(settings, address), flush=True)
+            print(_greeting(settings, listener), flush=True)
         await stop.wait()
         _exit_within(settings.shutdown_timeout + (EPHEMERAL_CLEANUP_SECONDS if settings.ephemeral else 0))
 
@@ -151,13 +152,16 @@ def _stop_when_stdin_closes(loop: asyncio.AbstractEventLoop, stop: asyncio.Event
         loop.call_soon_threadsafe(stop.set)
 
 
-def _greeting(settings: Settings, address: str) -> str:
+def _greeting(settings: Settings, listener: Listener) -> str:
     """Programs that start a server read the address from the first line."""
-    certificate = settings.tls_certificate_file
-    transport = f"-cacert {shlex.quote(str(certificate))}" if certificate else "-plaintext"
+    options = ["-plaintext"] if listener.tls is None else ["-cacert", str(settings.tls_certificate_file)]
+    if listener.tls and listener.tls.hosts and listener.host.strip("[]") not in listener.tls.hosts:
+        options += ["-authority", listener.tls.hosts[0].replace("*", "any")]
+    key = ' -H "authorization: Bearer $SANDKEEPER_API_KEY"' if listener.has_keys else ""
     return (
-        f"Sandkeeper is listening on {address}\n"
-        f"Its data is in {settings.data_dir}. Try a first call:\n\n"
-        f'  grpcurl {transport} -d \'{{"command": {{"script": "uname -a"}}}}\' '
-        f"{address} sandkeeper.v1.SandboxService/RunOnce\n"
+        f"Sandkeeper is listening on {listener.address}\n"
+        f"Its data is in {settings.data_dir}. "
+        f"Try a first call{', with an API key in SANDKEEPER_API_KEY' if key else ''}:\n\n"
+        f'  grpcurl {shlex.join(options)}{key} -d \'{{"command": {{"script": "uname -a"}}}}\' '
+        f"{shlex.quote(listener.address)} sandkeeper.v1.SandboxService/RunOnce\n"
     )

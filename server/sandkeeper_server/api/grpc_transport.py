@@ -1,0 +1,110 @@
+"""Carries RPCs over gRPC. No other module of the server imports gRPC.
+
+Handlers are wrapped here and not by gRPC's interceptors, which would cost several tasks for each call.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from grpc_status import rpc_status
+
+from sandkeeper_server.api.fields import MAX_REQUEST_BYTES
+from sandkeeper_server.api.listener import Listener
+from sandkeeper_server.api.rpc import Route, RpcRunner
+from sandkeeper_server.api.status import status_of
+from sandkeeper_server.errors import SandkeeperError, StartupError
+
+_MAX_WAITING_CALLS = 20_000
+_MAX_WAITING_SECONDS = 300
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # Otherwise a second server on the port would silently get half of the connections.
+    ("grpc.so_reuseport", 0),
+    # By default gRPC cancels calls, with no reason, once a thousand wait to be taken or one has waited 30 s.
+    ("grpc.server.max_pending_requests", _MAX_WAITING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_WAITING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", _MAX_WAITING_SECONDS),
+    # Pings find a client that vanished, so that its commands are cancelled; clients may ping too.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class GrpcTransport:
+    def __init__(self, listener: Listener) -> None:
+        """Takes the address at once, and answers from `start` on. Raises `StartupError`."""
+        self._server = grpc.aio.server(options=_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        try:
+            if listener.tls is None:
+                port = self._server.add_insecure_port(listener.address)
+            else:
+                credentials = grpc.ssl_server_credentials([(listener.tls.key, listener.tls.chain)])
+                port = self._server.add_secure_port(listener.address, credentials)
+        except RuntimeError:
+            raise StartupError(
+                f"cannot listen on {listener.address}: it is in use, or not this machine's; "
+                "pick another with --listen"
+            ) from None
+        listener.bound(port)
+
+    async def start(self, routes: Sequence[Route], runner: RpcRunner) -> None:
+        services: dict[str, dict[str, grpc.RpcMethodHandler[Any, Any]]] = {}
+        for route in routes:
+            service, method = route.name.split("/")
+            services.setdefault(service, {})[method] = method_handler(route, runner)
+        for service, handlers in services.items():
+            # Each registered method has a queue of its own, so an Exec never waits behind a burst of creates.
+            self._server.add_registered_method_handlers(service, handlers)
+            await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        listed = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(listed, self._server)
+        await self._server.start()
+
+    async def report_not_serving(self) -> None:
+        await self._health.enter_graceful_shutdown()
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)
+
+
+def method_handler(route: Route, runner: RpcRunner) -> "grpc.RpcMethodHandler[Any, Any]":
+    """gRPC raises `InternalError` once the client has gone. It would log that, but not a cancellation."""
+
+    async def serve(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+        async def send(response: Message) -> None:
+            try:
+                await context.write(response)
+            except grpc.aio.InternalError:
+                raise asyncio.CancelledError from None
+
+        # gRPC reports a missing deadline as None, or as one that is centuries away.
+        remaining: float | None = context.time_remaining()
+        if remaining is not None and remaining > 1e9:
+            remaining = None
+        try:
+            return await runner.run(
+                route, request, dict(context.invocation_metadata() or ()), remaining, send
+            )
+        except SandkeeperError as error:
+            status = rpc_status.to_status(status_of(error))
+        try:
+            return await context.abort(status.code, status.details, status.trailing_metadata)
+        except grpc.aio.InternalError:
+            raise asyncio.CancelledError from None
+
+    make = grpc.unary_unary_rpc_method_handler
+    if route.method.server_streaming:
+        make = grpc.unary_stream_rpc_method_handler
+    elif route.method.client_streaming:
+        make = grpc.stream_unary_rpc_method_handler
+    return make(serve, route.request_type.FromString, route.response_type.SerializeToString)
