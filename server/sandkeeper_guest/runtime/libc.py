@@ -1,4 +1,7 @@
-"""The few system calls that `os` lacks, through `_ctypes`: `ctypes` itself takes 5 ms to import."""
+"""The system calls that `os` lacks, always or in a Python that was built for old systems, such as conda's.
+
+The server uses this module too. It goes through `_ctypes`, because `ctypes` itself takes 5 ms to import.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,9 @@ PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
+_MFD_CLOEXEC = 1
+# These numbers are the same on every architecture.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 
 _ffi: Any = _ctypes
 _Int = type(_ffi._SimpleCData)("Int", (_ffi._SimpleCData,), {"_type_": "i"})
@@ -45,3 +51,24 @@ def add_seccomp_filter(code: bytes) -> None:
     instructions = (_Int * (len(code) // 4)).from_buffer_copy(code)
     program = (len(code) // 8 | _ffi.addressof(instructions) << 64).to_bytes(16, sys.byteorder)
     call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program, None, None)
+
+
+def write_setting(path: str, value: object) -> None:
+    """Write to one of the kernel's files, which takes a value in one write and may refuse it."""
+    file = os.open(path, os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(file, str(value).encode())
+    finally:
+        os.close(file)
+
+
+def pidfd_open(pid: int) -> int:
+    return call("syscall", _PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(handle: int, number: int) -> None:
+    call("syscall", _PIDFD_SEND_SIGNAL, handle, number, None, 0)
+
+
+def memfd_create(name: str) -> int:
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC)

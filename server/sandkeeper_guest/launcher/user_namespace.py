@@ -1,0 +1,75 @@
+"""Entering a new user namespace. Only a process with one thread can."""
+
+from __future__ import annotations
+
+import os
+
+from sandkeeper_guest.runtime import libc
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    Ranges = Sequence[Sequence[int]]
+    """Each is the first id inside, the first id outside, and a count."""
+
+CLONE_NEWUSER = 0x10000000
+
+
+def become_root(id_map: str) -> None:
+    """Go on as root of a new user namespace, with every capability there. `id_map` is `IdMap.argument`.
+
+    Import and open what you need first: under a root server, the new root is a stranger to the host's files.
+    """
+    uids, gids = ([[int(n) for n in r.split(":")] for r in half.split(",")] for half in id_map.split("/"))
+    enter(uids, gids)
+    become(0)
+
+
+def enter(uids: Ranges, gids: Ranges) -> None:
+    """Only a process that stays outside may write the maps, so a child does."""
+    entered, announce = os.pipe()
+    pid = os.getpid()
+    if not (writer := os.fork()):
+        try:
+            os.close(announce)
+            if os.read(entered, 1):
+                write_maps(pid, uids, gids)
+            os._exit(0)
+        except OSError as error:
+            os.write(2, f"{error}\n".encode())
+        finally:
+            os._exit(1)
+    try:
+        libc.call("unshare", CLONE_NEWUSER)
+        os.write(announce, b"1")
+    finally:
+        os.close(entered)
+        os.close(announce)
+        failed = os.waitpid(writer, 0)[1]
+    if failed:
+        raise PermissionError("cannot map ids into a user namespace")
+
+
+def write_maps(pid: int, uids: Ranges, gids: Ranges) -> None:
+    """Root may map any id, and anyone their own. A subordinate range takes the host's set-uid programs."""
+    if os.geteuid() != 0 and len(uids) > 1:
+        for program, ranges in (("newuidmap", uids), ("newgidmap", gids)):
+            argv = [program, str(pid), *(str(number) for each in ranges for number in each)]
+            if os.waitpid(os.posix_spawnp(program, argv, {}), 0)[1]:
+                raise PermissionError(f"{program} refused the range")
+        return
+    if os.geteuid() != 0:
+        libc.write_setting(f"/proc/{pid}/setgroups", "deny")
+    for name, ranges in (("uid_map", uids), ("gid_map", gids)):
+        libc.write_setting(f"/proc/{pid}/{name}", "\n".join(" ".join(map(str, each)) for each in ranges))
+
+
+def become(number: int) -> None:
+    """Take this uid and gid, and no other group."""
+    try:
+        os.setgroups([])
+    except PermissionError:
+        pass  # The kernel lets a user who has only their own id drop no group.
+    os.setresgid(number, number, number)
+    os.setresuid(number, number, number)
