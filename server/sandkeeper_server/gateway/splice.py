@@ -46,11 +46,49 @@ class SocketEnd:
             raise ConnectionResetError
 
 
+class Buffered:
+    """An end to which a parser can give back the bytes that it read too far."""
+
+    def __init__(self, end: End) -> None:
+        self._end = end
+        self._buffer = b""
+
+    async def read(self) -> bytes:
+        data, self._buffer = self._buffer, b""
+        return data or await self._end.read()
+
+    async def write(self, data: bytes) -> None:
+        await self._end.write(data)
+
+    async def write_eof(self) -> None:
+        await self._end.write_eof()
+
+    def unread(self, data: bytes) -> None:
+        self._buffer = data + self._buffer
+
+    async def read_exactly(self, count: int) -> bytes:
+        while len(self._buffer) < count:
+            await self._fill()
+        data, self._buffer = self._buffer[:count], self._buffer[count:]
+        return data
+
+    async def read_line(self, limit: int) -> bytes:
+        """With its line feed, unless the line is longer than `limit`."""
+        while b"\n" not in self._buffer and len(self._buffer) < limit:
+            await self._fill()
+        return await self.read_exactly(self._buffer.find(b"\n") + 1 or limit)
+
+    async def _fill(self) -> None:
+        if not (data := await self._end.read()):
+            raise ConnectionResetError("the connection ended within a handshake")
+        self._buffer += data
+
+
 async def splice(one: End, other: End) -> None:
     """Returns when both sides have finished sending, or either has broken.
 
-    A side that has finished may have left for good, which only a write would show; so from then on,
-    silence ends the connection too.
+    A side that has finished sending may still be reading, or may be gone, and only a write would tell which.
+    So from then on, a long silence also ends the connection.
     """
     loop = asyncio.get_running_loop()
 

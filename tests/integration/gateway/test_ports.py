@@ -174,6 +174,45 @@ async def test_an_answer_of_unknown_length_ends_for_an_http_1_0_client(url):
         assert (await asyncio.wait_for(reader.read(), PATIENCE)).endswith(b"\r\n\r\nall")
 
 
+async def test_pipelined_requests_are_answered_in_order_on_one_connection(url):
+    reader, writer = await send_head(url, "POST / HTTP/1.1", "Content-Length: 3")
+    with closing(writer):
+        writer.write(
+            f"oneGET {url}/two HTTP/1.1\r\nHost: {URL(url).host}\r\nConnection: close\r\n\r\n".encode()
+        )
+        _, first, second = (await asyncio.wait_for(reader.read(), PATIENCE)).split(b"HTTP/1.1 200 OK")
+    assert first.endswith(b"\r\n\r\none")
+    assert b'"target": "/two"' in second
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [["Content-Length: 1", "Transfer-Encoding: chunked"], ["no colon"], ["Name: a\x01"], ["Host: b"]],
+)
+async def test_a_request_that_parsers_could_read_differently_is_a_400(url, headers):
+    reader, writer = await send_head(url, "POST / HTTP/1.1", *headers)
+    with closing(writer):
+        assert (await reader.readline()).startswith(b"HTTP/1.1 400")
+
+
+async def test_the_gateways_own_page_reaches_a_head_request_and_a_large_upload(web, url):
+    unknown = URL(url).with_host("unknown.localhost")
+    reader, writer = await send_head(str(unknown), "HEAD / HTTP/1.1")
+    with closing(writer):
+        assert (await reader.read()).endswith(b"Connection: close\r\n\r\n")
+    async with web.post(unknown, data=io.BytesIO(bytes(10 << 20))) as response:
+        assert response.status == 404
+
+
+async def test_a_visitor_that_leaves_stops_keeping_the_sandbox_up(start_server):
+    box = serving(start_server(heartbeat_interval=0.2))
+    reader, writer = await send_head(box.created.base_url, "GET /slow HTTP/1.1")
+    with closing(writer):
+        await reader.readuntil(b"first")
+        box.call("UpdateSandbox", idle_timeout=timedelta(seconds=1), update_mask={"paths": ["idle_timeout"]})
+    await eventually(lambda: box.get().state == sandbox_pb2.SANDBOX_STATE_STOPPED)
+
+
 async def test_a_request_whose_body_stands_still_is_a_504(start_server):
     box = serving(start_server(gateway_idle_timeout=0.2))
     reader, writer = await send_head(box.created.base_url, "POST / HTTP/1.1", "Content-Length: 100")

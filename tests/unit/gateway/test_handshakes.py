@@ -24,6 +24,9 @@ class Scripted:
     async def write(self, data):
         self.heard += data
 
+    async def write_eof(self):
+        pass
+
 
 async def rest_of(end):
     data = b""
@@ -37,6 +40,7 @@ async def rest_of(end):
     ("request_", "destination"),
     [
         (b"CONNECT PyPI.org:443 HTTP/1.1\r\nHost: other\r\n\r\n", ("pypi.org", 443)),
+        (b"CONNECT pypi.org:443 HTTP/1.1\r\n\r\n", ("pypi.org", 443)),
         (b"CONNECT [2001:db8::1]:22 HTTP/1.0\n\n", ("2001:db8::1", 22)),
         (SOCKS + b"\x03\x08pypi.org\x01\xbb", ("pypi.org", 443)),
         (SOCKS + b"\x01\xcb\x00\x71\x07\x00\x50", ("203.0.113.7", 80)),

@@ -4,20 +4,18 @@ Each ends as a byte stream to one destination. A plain request is passed on with
 directions, so that a client never sends the next one, which may be for another host, down the same stream.
 """
 
-import re
 from abc import ABC, abstractmethod
 from enum import Enum
 from http import HTTPStatus
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from sandkeeper_server.gateway.egress.hosts import canonical_host
-from sandkeeper_server.gateway.splice import End
+import h11
 
-_MAX_HEAD_BYTES = 64 * 1024
-_END_OF_HEAD = re.compile(rb"\r?\n\r?\n")
-_REQUEST_LINE = re.compile(rb"([A-Za-z-]+) ([^\x00-\x20]+) (HTTP/1\.[01])")
-_INTERIM_STATUS = re.compile(rb"HTTP/1\.[01] 1\d\d")
+from sandkeeper_server.gateway.egress.hosts import canonical_host
+from sandkeeper_server.gateway.http import MAX_HEAD_BYTES, Headers, HttpConnection, without
+from sandkeeper_server.gateway.splice import Buffered, End
+
 _HOP_HEADERS = {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade"}
 
 _SOCKS_VERSION = 5
@@ -28,7 +26,7 @@ _SOCKS_ADDRESS_BYTES = {1: 4, 4: 16}
 
 
 class Refusal(Enum):
-    """How it is said in HTTP, and in SOCKS5."""
+    """Why a connection is refused, as an HTTP status and as a SOCKS5 reply code."""
 
     MALFORMED = HTTPStatus.BAD_REQUEST, 7
     FORBIDDEN = HTTPStatus.FORBIDDEN, 2
@@ -44,49 +42,6 @@ class Refused(Exception):
     def __init__(self, refusal: Refusal, explanation: str) -> None:
         super().__init__(explanation)
         self.refusal = refusal
-
-
-class Buffered:
-    """An end whose beginning is parsed. What was read past that is still there for `read`."""
-
-    def __init__(self, end: End) -> None:
-        self._end = end
-        self._buffer = b""
-
-    async def read(self) -> bytes:
-        data, self._buffer = self._buffer, b""
-        return data or await self._end.read()
-
-    async def write(self, data: bytes) -> None:
-        await self._end.write(data)
-
-    async def write_eof(self) -> None:
-        await self._end.write_eof()
-
-    def unread(self, data: bytes) -> None:
-        self._buffer = data + self._buffer
-
-    async def read_exactly(self, count: int) -> bytes:
-        while len(self._buffer) < count:
-            await self._fill()
-        data, self._buffer = self._buffer[:count], self._buffer[count:]
-        return data
-
-    async def read_head(self) -> list[bytes]:
-        """The lines of an HTTP message, up to its body."""
-        searched = 0
-        while not (end := _END_OF_HEAD.search(self._buffer, searched, _MAX_HEAD_BYTES)):
-            if len(self._buffer) >= _MAX_HEAD_BYTES:
-                raise Refused(Refusal.MALFORMED, f"the headers are longer than {_MAX_HEAD_BYTES} bytes")
-            searched = max(0, len(self._buffer) - 3)
-            await self._fill()
-        head, self._buffer = self._buffer[: end.start()], self._buffer[end.end() :]
-        return head.splitlines() or [b""]
-
-    async def _fill(self) -> None:
-        if not (data := await self._end.read()):
-            raise ConnectionResetError("the connection ended within a handshake")
-        self._buffer += data
 
 
 class Handshake(ABC):
@@ -139,7 +94,7 @@ class _Socks(Handshake):
         await self._reply(refusal.socks_reply)
 
     async def _reply(self, code: int) -> None:
-        # The server's own address is none of the sandbox's business, so this says 0.0.0.0:0.
+        # The reply has a field for the server's own address. It says 0.0.0.0:0, to keep that private.
         await self.client.write(bytes([_SOCKS_VERSION, code, 0, 1]) + bytes(6))
 
 
@@ -147,12 +102,9 @@ class _Http(Handshake):
     _is_connect = False
 
     async def destination(self) -> tuple[str, int]:
-        first, *headers = await self.client.read_head()
-        if not (request := _REQUEST_LINE.fullmatch(first)):
-            raise Refused(Refusal.MALFORMED, "the proxy speaks HTTP/1 and SOCKS5")
-        method, target, version = request.groups()
-        self._is_connect = method == b"CONNECT"
-        text = target.decode(errors="surrogateescape")
+        request, version = await self._read_request()
+        self._is_connect = request.method == b"CONNECT"
+        text = request.target.decode()
         try:
             url = urlsplit("//" + text if self._is_connect else text)
             port = url.port
@@ -166,11 +118,29 @@ class _Http(Handshake):
             )
         host, _ = destination = _destination(url.hostname or "", 80 if port is None else port)
         authority = (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
-        path = target[len(b"http://" + url.netloc.encode(errors="surrogateescape")) :]
-        line = b" ".join((method, path if path.startswith(b"/") else b"/" + path, version))
-        headers = [b"Host: " + authority.encode(), *(h for h in headers if _name(h) != b"host")]
-        self.client.unread(closing_head(line, headers))
+        path = request.target[len("http://" + url.netloc) :]
+        line = b" ".join((request.method, path if path.startswith(b"/") else b"/" + path, version))
+        headers = [(b"Host", authority.encode()), *without([b"host"], request.headers.raw_items())]
+        self.client.unread(_closing_head(line, headers))
         return destination
+
+    async def _read_request(self) -> tuple[h11.Request, bytes]:
+        # Simple clients send no Host header, which h11 allows only in HTTP/1.0. The target names the host.
+        line = await self.client.read_line(MAX_HEAD_BYTES)
+        self.client.unread(line.replace(b" HTTP/1.1", b" HTTP/1.0"))
+        connection = HttpConnection(self.client, h11.SERVER)
+        try:
+            request = await connection.receive()
+        except h11.RemoteProtocolError as error:
+            if error.error_status_hint == HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
+                raise Refused(
+                    Refusal.MALFORMED, f"the headers are longer than {MAX_HEAD_BYTES} bytes"
+                ) from None
+            request = None
+        if not isinstance(request, h11.Request) or request.http_version != b"1.0":
+            raise Refused(Refusal.MALFORMED, "the proxy speaks HTTP/1 and SOCKS5")
+        connection.detach()
+        return request, line.split()[-1]
 
     async def grant(self, remote: End) -> End:
         if not self._is_connect:
@@ -180,26 +150,33 @@ class _Http(Handshake):
 
     async def refuse(self, refusal: Refusal, explanation: str) -> None:
         status, body = refusal.http_status, f"Sandkeeper {explanation}\n".encode()
-        headers = [b"Content-Type: text/plain; charset=utf-8", b"Content-Length: %d" % len(body)]
-        await self.client.write(closing_head(f"HTTP/1.1 {status} {status.phrase}".encode(), headers) + body)
+        headers = [(b"Content-Type", b"text/plain; charset=utf-8"), (b"Content-Length", b"%d" % len(body))]
+        await self.client.write(_closing_head(f"HTTP/1.1 {status} {status.phrase}".encode(), headers) + body)
 
 
-class _OneResponse(Buffered):
-    """A web server's end, whose response says that it is the last."""
+class _OneResponse:
+    """A web server's end. Its response gets `Connection: close`, and the body passes through unparsed."""
 
-    _in_body = False
+    def __init__(self, remote: End) -> None:
+        self._remote = Buffered(remote)
+        self._in_body = False
+        self.write, self.write_eof = remote.write, remote.write_eof
 
     async def read(self) -> bytes:
         if self._in_body:
-            return await super().read()
+            return await self._remote.read()
+        connection = HttpConnection(self._remote, h11.CLIENT)
+        # h11 parses a response only after a request. The real one went by as bytes, so this one is not sent.
+        connection.state.send(h11.Request(method="GET", target="/", headers=[("Host", "")]))
         try:
-            status, *headers = await self.read_head()
-        except Refused as refused:
-            raise ConnectionAbortedError(str(refused)) from None
-        if _INTERIM_STATUS.match(status):
-            return b"\r\n".join((status, *headers, b"", b""))
-        self._in_body = True
-        return closing_head(status, headers)
+            response = await connection.receive()
+        except h11.RemoteProtocolError:
+            raise ConnectionAbortedError("the response is not HTTP/1") from None
+        assert isinstance(response, h11.Response | h11.InformationalResponse)
+        connection.detach()
+        line = b"HTTP/%s %d %s" % (response.http_version, response.status_code, response.reason)
+        self._in_body = isinstance(response, h11.Response)
+        return (_closing_head if self._in_body else _head)(line, response.headers.raw_items())
 
 
 def _destination(host: str, port: int) -> tuple[str, int]:
@@ -211,10 +188,10 @@ def _destination(host: str, port: int) -> tuple[str, int]:
         raise Refused(Refusal.MALFORMED, f"{host[:100]!a} is not a host name") from None
 
 
-def _name(header: bytes) -> bytes:
-    return header.partition(b":")[0].strip().lower()
+def _closing_head(first_line: bytes, headers: Headers) -> bytes:
+    return _head(first_line, [*without(_HOP_HEADERS, headers), (b"Connection", b"close")])
 
 
-def closing_head(first: bytes, headers: list[bytes]) -> bytes:
-    kept = (header for header in headers if _name(header) not in _HOP_HEADERS)
-    return b"\r\n".join((first, *kept, b"Connection: close", b"", b""))
+def _head(first_line: bytes, headers: Headers) -> bytes:
+    """Not written by h11, which would change the version and the framing of a body that we do not touch."""
+    return b"\r\n".join((first_line, *map(b": ".join, headers), b"", b""))

@@ -1,4 +1,4 @@
-"""Which host names a sandbox's network lets it ask for. Where a name may lead is `addresses`' to say."""
+"""Which host names a sandbox's network lets it ask for. `net/addresses.py` checks where they lead."""
 
 import re
 from contextlib import suppress

@@ -1,7 +1,8 @@
 """The proxy through which a sandbox reaches the network.
 
-The guest listens on the sandbox's loopback. The server keeps one stream open to it, which becomes the next
-connection that a program makes. So an idle sandbox costs nothing, and the server sets the pace.
+The guest listens on the sandbox's loopback. The server keeps one request open to the guest, which answers it
+with the next connection that a program makes. So an idle sandbox costs nothing, and a sandbox cannot open
+connections faster than the server takes them.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ from sandkeeper_server.spec import Network
 from sandkeeper_server.tasks import OwnedTasks
 
 _STEP_SECONDS = 30
-"""For each of a connection's request, its dialling and its refusal."""
+"""The limit for each step of a connection: reading its request, dialling, and sending a refusal."""
 _LOOKUPS_PER_SANDBOX = 4
 
 
@@ -76,7 +77,7 @@ class _SandboxEgress:
             await tunnel.finish(Deadline.after(_STEP_SECONDS))
 
     async def _carry(self, handshake: Handshake, host: str, port: int) -> None:
-        # Before any lookup, since a name alone can carry data out.
+        # Checked before the lookup, because a DNS query for a made-up name can itself leak data.
         if not allows(self._network, host):
             raise Refused(Refusal.FORBIDDEN, "the host is not in the sandbox's network.allowed_hosts")
         if self._server_slots.locked():

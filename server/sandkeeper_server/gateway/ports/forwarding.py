@@ -1,135 +1,145 @@
-"""Passing one HTTP request on to a server in a sandbox, and its answer back."""
+"""Passing one HTTP request on to a server in a sandbox, and its answer back.
+
+After a WebSocket's handshake only bytes are carried. Gathering them into messages would let whoever has the
+URL, or the sandbox itself, hold a message's worth of the server's memory with every connection.
+"""
 
 import asyncio
 import re
-import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
-from http import HTTPStatus
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 
-import aiohttp
-from aiohttp import hdrs, web
-from aiohttp.client_proto import ResponseHandler
-from multidict import CIMultiDict, CIMultiDictProxy
-from yarl import URL
+import h11
 
-from sandkeeper_server.gateway.splice import End, SocketEnd, splice
+from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.gateway.http import Headers, HttpConnection, without
+from sandkeeper_server.gateway.splice import End, splice
 
-MAX_HEADER_BYTES = 64 * 1024
-_HOP_HEADERS = frozenset(
-    (
-        "connection",
-        "expect",
-        "keep-alive",
-        "proxy-connection",
-        "te",
-        "trailer",
-        "transfer-encoding",
-        "upgrade",
-    )
-)
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+MAX_HEAD_BYTES = 256 * 1024
+BROKEN = (OSError, SandkeeperError, h11.ProtocolError)
+"""What is raised when either side goes away, stands still for too long, or does not speak HTTP."""
+
+_HOP_HEADERS = b"connection expect keep-alive proxy-connection te trailer transfer-encoding upgrade".split()
+_FORWARDED_HEADERS = (b"x-forwarded-host", b"x-forwarded-proto", b"x-forwarded-for")
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
+_SCHEME_AND_HOST = re.compile(rb"^https?://[^/?]*/?", re.IGNORECASE)
 
 
-class _OneConnection(aiohttp.BaseConnector):
-    """Hands out the one socket that it has, so nothing that a sandbox answers makes the server dial."""
+@dataclass(frozen=True)
+class Visit:
+    """A request whose head has been read. Its body is still to come from `visitor`."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        super().__init__(force_close=True)
-        self._connection: socket.socket | None = connection
+    visitor: HttpConnection
+    request: h11.Request
+    client_address: str
+    scheme: str
 
-    async def _create_connection(self, req: Any, traces: Any, timeout: Any) -> ResponseHandler:
-        connection, self._connection = self._connection, None
-        if connection is None:
-            raise aiohttp.ServerDisconnectedError
-        _, protocol = await self._loop.create_connection(self._factory, sock=connection)
-        return protocol
+    @property
+    def host(self) -> bytes:
+        return _header(self.request, b"host")
+
+    @property
+    def wants_websocket(self) -> bool:
+        return _header(self.request, b"upgrade").lower() == b"websocket" and not _has_body(self.request)
 
 
-@asynccontextmanager
-async def _session_over(tunnel: End, idle_timeout: float) -> AsyncIterator[aiohttp.ClientSession]:
-    """A session for one request, which leaves bodies and headers as they are."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs, closing(SocketEnd(*await asyncio.open_connection(sock=ours))) as end:
-        carrying = asyncio.create_task(splice(tunnel, end))
-        carrying.add_done_callback(lambda _: end.close())
+def check_head(head: h11.Request | h11.Response | h11.InformationalResponse) -> None:
+    """Refuse what h11 lets through, but the next parser might read differently."""
+    two_lengths = _header(head, b"content-length") and _header(head, b"transfer-encoding")
+    reason = b"" if isinstance(head, h11.Request) else head.reason
+    if two_lengths or _CONTROL.search(b"".join((reason, *(value for _, value in head.headers)))):
+        raise h11.RemoteProtocolError("the head has two lengths, or a control character")
+
+
+async def forward(visit: Visit, tunnel: End, idle_timeout: float) -> None:
+    """Raises one of `BROKEN`, which is `TimeoutError` when nothing has moved for `idle_timeout`."""
+    visitor, sandbox = visit.visitor, HttpConnection(tunnel, h11.CLIENT, MAX_HEAD_BYTES)
+
+    def moved() -> None:
+        if not idle.expired():
+            idle.reschedule(asyncio.get_running_loop().time() + idle_timeout)
+
+    async def upload() -> None:
         try:
-            async with aiohttp.ClientSession(
-                connector=_OneConnection(theirs),
-                timeout=aiohttp.ClientTimeout(sock_read=idle_timeout),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                skip_auto_headers=(hdrs.ACCEPT, hdrs.ACCEPT_ENCODING, hdrs.USER_AGENT, hdrs.CONTENT_TYPE),
-                auto_decompress=False,
-                max_field_size=MAX_HEADER_BYTES,
-            ) as session:
-                yield session
-        finally:
-            carrying.cancel()
-            await asyncio.wait([carrying])
+            await _carry_body(visitor, sandbox, moved)
+        except BROKEN:
+            # The sandbox may have answered early and stopped reading. Its answer is still passed on.
+            with suppress(*BROKEN):
+                await tunnel.write_eof()
 
-
-async def forward(
-    request: web.BaseRequest, tunnel: End, scheme: str, idle_timeout: float
-) -> web.StreamResponse:
-    """Raises `TimeoutError` or `aiohttp.ClientError` if the sandbox gives no answer."""
-    path, _, query = request.rel_url.raw_path_qs.partition("?")
-    url = URL.build(scheme="http", host="sandbox", path=path, query_string=query, encoded=True)
-    headers = forwarded_headers(request, scheme)
-    if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
-        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    answer = None
-
-    async def body() -> AsyncIterator[bytes]:
-        async for data in request.content.iter_any():
-            if answer is None and not silence.expired():
-                silence.reschedule(asyncio.get_running_loop().time() + idle_timeout)
-            yield data
-
-    async with _session_over(tunnel, idle_timeout) as session:
-        # The session's own timeout begins only once the whole request is sent.
-        async with asyncio.timeout(idle_timeout) as silence:
-            data = body() if request.body_exists else None
-            answer = await session.request(
-                request.method, url, headers=headers, data=data, allow_redirects=False
+    async with asyncio.timeout(idle_timeout) as idle:
+        await sandbox.send(_request_head(visit))
+        if visitor.state.they_are_waiting_for_100_continue:
+            await visitor.send(h11.InformationalResponse(status_code=100, reason="Continue", headers=[]))
+        uploading = asyncio.create_task(upload())
+        try:
+            answer = await sandbox.receive()
+            while isinstance(answer, h11.InformationalResponse) and not visit.wants_websocket:
+                answer = await sandbox.receive()
+            moved()
+            if isinstance(answer, h11.Response):
+                await visitor.send(_response_head(visit, answer))
+                await _carry_body(sandbox, visitor, moved)
+                return
+            if not (isinstance(answer, h11.InformationalResponse) and answer.status_code == 101):
+                raise h11.RemoteProtocolError("the answer neither accepts nor declines the upgrade")
+            check_head(answer)
+            await uploading
+            headers = answer.headers.raw_items()
+            await visitor.send(
+                h11.InformationalResponse(status_code=101, reason=answer.reason, headers=headers)
             )
-        async with answer:
-            return await _relay(answer, request, idle_timeout)
+        finally:
+            uploading.cancel()
+            await asyncio.wait([uploading])
+    await splice(visitor.detach(), sandbox.detach())
 
 
-def forwarded_headers(request: web.BaseRequest, scheme: str) -> CIMultiDict[str]:
-    headers = _end_to_end(request.headers)
-    headers[hdrs.X_FORWARDED_HOST], headers[hdrs.X_FORWARDED_PROTO] = request.headers[hdrs.HOST], scheme
-    earlier_hops = headers.popall(hdrs.X_FORWARDED_FOR, [])
-    headers[hdrs.X_FORWARDED_FOR] = ", ".join((*earlier_hops, request.remote or "unknown"))
-    return headers
+async def _carry_body(source: HttpConnection, sink: HttpConnection, moved: Callable[[], None]) -> None:
+    while isinstance(event := await source.receive(), h11.Data):
+        await sink.send(event)
+        moved()
+    await sink.send(h11.EndOfMessage())
 
 
-def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    named = {name.strip().lower() for name in ",".join(headers.getall(hdrs.CONNECTION, ())).split(",")}
-    dropped = _HOP_HEADERS | named
-    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
-
-
-async def _relay(
-    answer: aiohttp.ClientResponse, request: web.BaseRequest, idle_timeout: float
-) -> web.StreamResponse:
-    head = "".join((answer.reason or "", *answer.headers.values()))
-    if answer.status < HTTPStatus.OK or _CONTROL.search(head):
-        raise aiohttp.ClientError("the answer's head cannot be passed on")
-    response = web.StreamResponse(
-        status=answer.status, reason=answer.reason, headers=_end_to_end(answer.headers)
+def _request_head(visit: Visit) -> h11.Request:
+    request = visit.request
+    hops = b", ".join(filter(None, (_header(request, b"x-forwarded-for"), visit.client_address.encode())))
+    headers = without(_FORWARDED_HEADERS, _end_to_end(request))
+    headers += [
+        (b"X-Forwarded-Host", visit.host),
+        (b"X-Forwarded-Proto", visit.scheme.encode()),
+        (b"X-Forwarded-For", hops),
+        (b"Connection", b"Upgrade" if visit.wants_websocket else b"close"),
+    ]
+    if visit.wants_websocket:
+        headers.append((b"Upgrade", b"websocket"))
+    if _header(request, b"transfer-encoding"):
+        headers.append((b"Transfer-Encoding", b"chunked"))
+    return h11.Request(
+        method=request.method, target=_SCHEME_AND_HOST.sub(b"/", request.target), headers=headers
     )
-    if request.version < aiohttp.HttpVersion11:
-        response.force_close()  # There are no chunks to say where a body of unknown length ends.
-    try:
-        await response.prepare(request)
-        async for data in answer.content.iter_any():
-            async with asyncio.timeout(idle_timeout):
-                await response.write(data)
-        await response.write_eof()
-    except (aiohttp.ClientError, OSError):
-        # Too late for a status. A broken connection is what tells the client that the body is not whole.
-        if request.transport:
-            request.transport.abort()
-    return response
+
+
+def _response_head(visit: Visit, answer: h11.Response) -> h11.Response:
+    check_head(answer)
+    headers = _end_to_end(answer)
+    # After a declined upgrade, or with the request's body unread, what comes next may not be a request.
+    if visit.wants_websocket or visit.visitor.state.their_state is h11.SEND_BODY:
+        headers.append((b"Connection", b"close"))
+    return h11.Response(status_code=answer.status_code, reason=answer.reason, headers=headers)
+
+
+def _end_to_end(head: h11.Request | h11.Response) -> Headers:
+    """Without the headers that are about one connection only."""
+    named = {name.strip() for name in _header(head, b"connection").lower().split(b",")}
+    return without([*_HOP_HEADERS, *named - {b"host", b"content-length"}], head.headers.raw_items())
+
+
+def _has_body(request: h11.Request) -> bool:
+    return bool(_header(request, b"transfer-encoding") or _header(request, b"content-length").strip(b"0"))
+
+
+def _header(head: h11.Request | h11.Response | h11.InformationalResponse, wanted: bytes) -> bytes:
+    return b", ".join(value for name, value in head.headers if name == wanted)

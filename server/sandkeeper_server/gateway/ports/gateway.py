@@ -3,33 +3,68 @@
 Every request gets a connection of its own into the sandbox, so none outlives its instance or is shared.
 """
 
-import logging
+import asyncio
 import socket
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 
-import aiohttp
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
+import h11
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Code, Reason, SandkeeperError
-from sandkeeper_server.gateway.ports.forwarding import MAX_HEADER_BYTES, forward
+from sandkeeper_server.gateway.http import HttpConnection
+from sandkeeper_server.gateway.ports.forwarding import BROKEN, MAX_HEAD_BYTES, Visit, check_head, forward
 from sandkeeper_server.gateway.ports.urls import PortUrls
-from sandkeeper_server.gateway.ports.websockets import forward_websocket, wants_websocket
 from sandkeeper_server.gateway.settings import GatewaySettings
+from sandkeeper_server.gateway.splice import SocketEnd
 from sandkeeper_server.lifecycle.manager import LifecycleManager
 from sandkeeper_server.lifecycle.requests.views import PortTarget
 from sandkeeper_server.link.tunnels import MAX_TUNNELS, connect_to_port
+from sandkeeper_server.tasks import OwnedTasks
 
 _KEEP_ALIVE_SECONDS = 75
-_SHUTDOWN_SECONDS = 0.5
+_LINGER_SECONDS = 10
+_NOT_EXPOSED = "no port is exposed under this host name"
 
-logger = logging.getLogger(__name__)
-# Anybody can send a malformed request. It gets its 400, and is no fault of the server's to report.
-logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+
+class _ErrorPage(Exception):
+    """The gateway's own answer, in place of a sandbox's."""
+
+    def __init__(self, status: HTTPStatus, explanation: str, retry_after: float | None = None) -> None:
+        self.status, self.body = status, f"Sandkeeper: {explanation}\n".encode()
+        self.headers = [
+            ("Content-Type", "text/plain; charset=utf-8"),
+            ("Content-Length", str(len(self.body))),
+            ("Cache-Control", "no-store"),
+            ("X-Content-Type-Options", "nosniff"),
+            ("Connection", "close"),
+        ]
+        if retry_after is not None:
+            self.headers.append(("Retry-After", str(max(1, round(retry_after)))))
+
+
+class _VisitorProtocol(asyncio.StreamReaderProtocol):
+    """Cancels a connection's task when the visitor leaves, so that its request keeps no sandbox awake."""
+
+    _serving: asyncio.Task[None] | None = None
+
+    def __init__(self, spawn: Callable[[SocketEnd, str], asyncio.Task[None]]) -> None:
+        def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            end = SocketEnd(reader, writer)
+            self._serving = spawn(end, (writer.get_extra_info("peername") or ["unknown"])[0])
+            self._serving.add_done_callback(lambda _: end.close())
+
+        super().__init__(asyncio.StreamReader(), connected)
+
+    def eof_received(self) -> bool:
+        return False  # Close the connection: a visitor that has stopped sending has left.
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        if self._serving is not None:
+            self._serving.cancel()
 
 
 class PortGateway:
@@ -39,44 +74,66 @@ class PortGateway:
         self._listener = listener
         self._manager = manager
         self._open: Counter[str] = Counter()
-        server = web.Server(
-            self._answer,
-            handler_cancellation=True,
-            auto_decompress=False,
-            logger=logger,
-            access_log=None,  # A URL is a credential.
-            keepalive_timeout=_KEEP_ALIVE_SECONDS,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-        )
-        self._runner = web.ServerRunner(server, shutdown_timeout=_SHUTDOWN_SECONDS)
+        self._connections = OwnedTasks()
 
     async def start(self) -> None:
-        await self._runner.setup()
-        await web.SockSite(self._runner, self._listener, backlog=socket.SOMAXCONN).start()
+        def spawn(end: SocketEnd, client_address: str) -> asyncio.Task[None]:
+            return self._connections.spawn(self._serve(end, client_address), "gateway connection")
+
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # Connections inherit it.
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: _VisitorProtocol(spawn), sock=self._listener, backlog=socket.SOMAXCONN
+        )
 
     async def close(self) -> None:
-        await self._runner.cleanup()
+        self._server.close()
+        await self._connections.close()
 
-    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        if request.method == "CONNECT":
-            return _page(HTTPStatus.METHOD_NOT_ALLOWED, "the gateway is not a proxy")
+    async def _serve(self, end: SocketEnd, client_address: str) -> None:
+        visitor = HttpConnection(end, h11.SERVER, MAX_HEAD_BYTES)
+        with suppress(*BROKEN):
+            await self._answer_requests(visitor, client_address)
+            # Closing with a body unread would reset the connection, and the visitor could lose the answer.
+            await end.write_eof()
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while await end.read():
+                    pass
+
+    async def _answer_requests(self, visitor: HttpConnection, client_address: str) -> None:
+        try:
+            while True:
+                request = None
+                request = await _next_request(visitor)
+                await self._answer(Visit(visitor, request, client_address, self.urls.scheme))
+                if not (visitor.state.our_state is visitor.state.their_state is h11.DONE):
+                    return
+                visitor.state.start_next_cycle()
+        except _ErrorPage as page:
+            # Once an answer has begun, only the end of the connection can tell that it is not whole.
+            if visitor.state.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+                head = h11.Response(status_code=page.status, reason=page.status.phrase, headers=page.headers)
+                async with asyncio.timeout(_LINGER_SECONDS):
+                    await visitor.send(head)
+                    if request is None or request.method != b"HEAD":
+                        await visitor.send(h11.Data(page.body))
+
+    async def _answer(self, visit: Visit) -> None:
+        if visit.request.method == b"CONNECT":
+            raise _ErrorPage(HTTPStatus.METHOD_NOT_ALLOWED, "the gateway is not a proxy")
         deadline = Deadline.after(self._settings.gateway_connect_timeout)
-        token = self.urls.token(request.headers.get("Host", ""))
+        token = self.urls.token(visit.host.decode(errors="replace"))
         try:
             target = await self._manager.ports.resolve(token, deadline) if token else None
             if target is None:
-                return _not_found()
+                raise _ErrorPage(HTTPStatus.NOT_FOUND, _NOT_EXPOSED)
             with self._counted(target.uid):
-                return await self._forward(request, target, deadline)
+                await self._forward(visit, target, deadline)
         except SandkeeperError as error:
-            return _explain(error)
+            raise _page_for(error) from None
 
-    async def _forward(
-        self, request: web.BaseRequest, target: PortTarget, deadline: Deadline
-    ) -> web.StreamResponse:
-        # A forgotten browser tab must not keep a sandbox up: of a WebSocket, only the traffic counts.
-        keep_awake, carry = (False, forward_websocket) if wants_websocket(request) else (True, forward)
+    async def _forward(self, visit: Visit, target: PortTarget, deadline: Deadline) -> None:
+        # A WebSocket keeps a sandbox awake only while it carries data, since browser tabs get forgotten.
+        keep_awake = not visit.wants_websocket
         tunnel = await self._manager.with_guest(
             target.tenant,
             target.sandbox_id,
@@ -86,11 +143,15 @@ class PortGateway:
         )
         with closing(tunnel):
             try:
-                return await carry(request, tunnel, self.urls.scheme, self._settings.gateway_idle_timeout)
+                await forward(visit, tunnel, self._settings.gateway_idle_timeout)
             except TimeoutError:
-                return _page(HTTPStatus.GATEWAY_TIMEOUT, f"port {target.port} did not answer in time")
-            except aiohttp.ClientError:
-                return _page(HTTPStatus.BAD_GATEWAY, f"port {target.port} gave no valid HTTP answer")
+                raise _ErrorPage(
+                    HTTPStatus.GATEWAY_TIMEOUT, f"port {target.port} did not answer in time"
+                ) from None
+            except BROKEN:
+                raise _ErrorPage(
+                    HTTPStatus.BAD_GATEWAY, f"port {target.port} gave no valid HTTP answer"
+                ) from None
 
     @contextmanager
     def _counted(self, uid: str) -> Iterator[None]:
@@ -105,26 +166,24 @@ class PortGateway:
                 del self._open[uid]
 
 
-def _explain(error: SandkeeperError) -> web.Response:
+async def _next_request(visitor: HttpConnection) -> h11.Request:
+    try:
+        async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+            request = await visitor.receive()
+        if not isinstance(request, h11.Request):
+            raise ConnectionResetError
+        check_head(request)
+    except h11.RemoteProtocolError:
+        raise _ErrorPage(HTTPStatus.BAD_REQUEST, "the request is malformed, or its head too long") from None
+    return request
+
+
+def _page_for(error: SandkeeperError) -> _ErrorPage:
     """A visitor is not the sandbox's owner, so messages, which can quote its log, stay private."""
     if error.reason in (Reason.SANDBOX_NOT_FOUND, Reason.UID_CHANGED):
-        return _not_found()
+        return _ErrorPage(HTTPStatus.NOT_FOUND, _NOT_EXPOSED)
     if error.reason is Reason.PORT_NOT_LISTENING:
-        return _page(HTTPStatus.BAD_GATEWAY, error.message)
+        return _ErrorPage(HTTPStatus.BAD_GATEWAY, error.message)
     late = error.reason.code is Code.DEADLINE_EXCEEDED
-    page = _page(
-        HTTPStatus.GATEWAY_TIMEOUT if late else HTTPStatus.SERVICE_UNAVAILABLE,
-        f"the sandbox cannot take the request ({error.reason.name})",
-    )
-    if error.retry_after is not None:
-        page.headers["Retry-After"] = str(max(1, round(error.retry_after)))
-    return page
-
-
-def _not_found() -> web.Response:
-    return _page(HTTPStatus.NOT_FOUND, "no port is exposed under this host name")
-
-
-def _page(status: HTTPStatus, explanation: str) -> web.Response:
-    headers = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-    return web.Response(status=status, text=f"Sandkeeper: {explanation}\n", headers=headers)
+    status = HTTPStatus.GATEWAY_TIMEOUT if late else HTTPStatus.SERVICE_UNAVAILABLE
+    return _ErrorPage(status, f"the sandbox cannot take the request ({error.reason.name})", error.retry_after)

@@ -13,7 +13,7 @@ from sandkeeper_server.gateway.settings import GatewaySettings, host_and_port
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"([a-z0-9]{1,63})\.(.+?)\.?(?::\d*)?")
 _BACKLOG = 1024
-# Above those that Linux gives to outgoing connections, one of which could take the port during a restart.
+# Linux gives lower ports to outgoing connections, and one of those could take ours while the server restarts.
 _LASTING_PORTS = range(61000, 65536)
 
 
