@@ -77,9 +77,9 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Listener]:
                 clock=clock,
                 data_dir=data_dir,
                 address=settings.advertise_address or listener.address,
+                serve_egress=egress.attend,
             )
         )
-        manager.attend(egress.attend)
         gateway = PortGateway(settings, gateway_socket, manager)
         await gateway.start()
         stack.push_async_callback(gateway.close)
@@ -94,7 +94,7 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Listener]:
         )
 
         async def read_gauges(deadline: Deadline) -> Readings:
-            counts = await manager.counts(deadline)
+            counts = await manager.inspector.counts(deadline)
             return Readings(**asdict(counts), webhook_backlog=await webhooks.count_pending(deadline))
 
         tasks = OwnedTasks()
@@ -145,12 +145,12 @@ async def _open_providers(
 async def _destroy_everything(manager: LifecycleManager, tenants: Iterable[str]) -> None:
     deadline = Deadline.after(EPHEMERAL_CLEANUP_SECONDS)
     for tenant in tenants:
-        while sandboxes := (await manager.list(tenant, deadline)).items:
+        while sandboxes := (await manager.inspector.list(tenant, deadline)).items:
             await asyncio.gather(*(manager.destroy(tenant, view.sandbox_id, deadline) for view in sandboxes))
         while snapshots := (await manager.snapshots.list(tenant, deadline)).items:
             for snapshot in snapshots:
                 await manager.snapshots.delete(tenant, snapshot.snapshot_id, deadline)
     # Wait for the providers' cleanups, since no later server will open this data and finish them.
     async with deadline.phase("terminate"):
-        while (await manager.counts(deadline)).pending_cleanups:  # noqa: ASYNC110
+        while (await manager.inspector.counts(deadline)).pending_cleanups:  # noqa: ASYNC110
             await asyncio.sleep(0.05)

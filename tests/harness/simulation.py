@@ -117,6 +117,8 @@ class World:
         )
         self.providers = {"local": self.local, "cloud": self.cloud}
         self.servers = {}
+        self.egress_policies = []
+        """Those that an egress proxy is serving at this moment."""
         self._stacks = {}
         self._directory = tempfile.TemporaryDirectory()
 
@@ -137,9 +139,17 @@ class World:
                 clock=self.clock,
                 data_dir=data_dir,
                 address=f"{name}:50051",
+                serve_egress=self._serve_egress,
             )
         )
         return self.servers[name]
+
+    async def _serve_egress(self, guest, network):
+        self.egress_policies.append(network)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            self.egress_policies.remove(network)
 
     async def kill_server(self, name="a"):
         """It writes nothing more, and does not give up its lease."""
@@ -171,7 +181,7 @@ class World:
     async def write(self, text="x", *, name="box", within=1000, at=None, **options):
         """Stands for a command. Returns the sandbox's files, which are a list of all that was written."""
         manager = self.servers[at] if at else self.manager
-        return await manager.with_guest(
+        return await manager.access.with_guest(
             TENANT, name, Deadline.after(within), lambda guest: guest.write(text), **options
         )
 

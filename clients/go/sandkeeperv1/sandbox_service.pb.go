@@ -518,6 +518,9 @@ type StartSandboxRequest struct {
 	NoWait bool `protobuf:"varint,2,opt,name=no_wait,json=noWait,proto3" json:"no_wait,omitempty"`
 	// If its latest files are lost, start with older ones, or none, rather than fail with FILES_LOST.
 	AllowRollback bool `protobuf:"varint,3,opt,name=allow_rollback,json=allowRollback,proto3" json:"allow_rollback,omitempty"`
+	// Start it as a command would, with the reason `woken`. For a client that needs the instance's id before it
+	// sends a command. It has no effect together with `no_wait`.
+	Wake          bool `protobuf:"varint,4,opt,name=wake,proto3" json:"wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -569,6 +572,13 @@ func (x *StartSandboxRequest) GetNoWait() bool {
 func (x *StartSandboxRequest) GetAllowRollback() bool {
 	if x != nil {
 		return x.AllowRollback
+	}
+	return false
+}
+
+func (x *StartSandboxRequest) GetWake() bool {
+	if x != nil {
+		return x.Wake
 	}
 	return false
 }
@@ -2074,12 +2084,13 @@ const file_sandkeeper_v1_sandbox_service_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"I\n" +
 	"\x15UpdateSandboxResponse\x120\n" +
-	"\asandbox\x18\x01 \x01(\v2\x16.sandkeeper.v1.SandboxR\asandbox\"t\n" +
+	"\asandbox\x18\x01 \x01(\v2\x16.sandkeeper.v1.SandboxR\asandbox\"\x88\x01\n" +
 	"\x13StartSandboxRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x17\n" +
 	"\ano_wait\x18\x02 \x01(\bR\x06noWait\x12%\n" +
-	"\x0eallow_rollback\x18\x03 \x01(\bR\rallowRollback\"H\n" +
+	"\x0eallow_rollback\x18\x03 \x01(\bR\rallowRollback\x12\x12\n" +
+	"\x04wake\x18\x04 \x01(\bR\x04wake\"H\n" +
 	"\x14StartSandboxResponse\x120\n" +
 	"\asandbox\x18\x01 \x01(\v2\x16.sandkeeper.v1.SandboxR\asandbox\"\x88\x01\n" +
 	"\x12StopSandboxRequest\x12\x1d\n" +

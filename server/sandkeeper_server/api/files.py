@@ -119,7 +119,7 @@ class FileServicer:
     async def _reach(self, request: _Addressed, call: Call, work: Callable[[Files], Awaitable[T]]) -> T:
         sandbox_id = fields.identifier("sandbox_id", request.sandbox_id)
         user = fields.user("user", request.user)
-        return await self._manager.with_guest(
+        return await self._manager.access.with_guest(
             call.tenant, sandbox_id, call.deadline, lambda guest: work(Files(guest.link, user, call.deadline))
         )
 

@@ -29,4 +29,4 @@ class RunOnceServicer:
             return pb.RunOnceResponse(**{field.name: value for field, value in response.ListFields()})
 
         async with self._manager.throwaway(call.tenant, new, deadline) as sandbox:
-            return await self._manager.with_guest(call.tenant, sandbox.sandbox_id, deadline, run)
+            return await self._manager.access.with_guest(call.tenant, sandbox.sandbox_id, deadline, run)

@@ -33,13 +33,13 @@ class SandboxServicer:
         return pb.CreateSandboxResponse(sandbox=self._message(view))
 
     async def get_sandbox(self, request: pb.GetSandboxRequest, call: Call) -> pb.GetSandboxResponse:
-        view = await self._manager.get(call.tenant, fields.sandbox_id(request), call.deadline)
+        view = await self._manager.inspector.get(call.tenant, fields.sandbox_id(request), call.deadline)
         return pb.GetSandboxResponse(sandbox=self._message(view))
 
     async def list_sandboxes(self, request: pb.ListSandboxesRequest, call: Call) -> pb.ListSandboxesResponse:
         if not _STATES_BY_NUMBER.keys() >= set(request.states):
             raise InvalidArgument("states", "holds a value that is not a state")
-        page = await self._manager.list(
+        page = await self._manager.inspector.list(
             call.tenant,
             call.deadline,
             labels=fields.labels("labels", request.labels),
@@ -68,6 +68,7 @@ class SandboxServicer:
             call.deadline,
             no_wait=request.no_wait,
             allow_rollback=request.allow_rollback,
+            wake=request.wake,
         )
         return pb.StartSandboxResponse(sandbox=self._message(view))
 
@@ -94,13 +95,15 @@ class SandboxServicer:
     async def check_sandbox_health(
         self, request: pb.CheckSandboxHealthRequest, call: Call
     ) -> pb.CheckSandboxHealthResponse:
-        health = await self._manager.check_health(call.tenant, fields.sandbox_id(request), call.deadline)
+        health = await self._manager.inspector.check_health(
+            call.tenant, fields.sandbox_id(request), call.deadline
+        )
         return pb.CheckSandboxHealthResponse(healthy=health.healthy, detail=health.detail)
 
     async def get_sandbox_usage(
         self, request: pb.GetSandboxUsageRequest, call: Call
     ) -> pb.GetSandboxUsageResponse:
-        usage = await self._manager.usage(call.tenant, fields.sandbox_id(request), call.deadline)
+        usage = await self._manager.inspector.usage(call.tenant, fields.sandbox_id(request), call.deadline)
         return pb.GetSandboxUsageResponse(
             cpu_seconds=usage.cpu_seconds,
             memory_bytes=usage.memory_bytes,

@@ -77,7 +77,7 @@ class SessionServicer:
             max_output_bytes=request.max_output_bytes,
         )
         deadline = call.deadline_after(command.timeout)
-        return await self._manager.with_guest(
+        return await self._manager.access.with_guest(
             call.tenant,
             fields.sandbox_id(request),
             deadline,
@@ -165,7 +165,7 @@ class SessionServicer:
         return pb.KillCommandResponse(command=command_message(record))
 
     async def _sessions(self, request: _Addressed, call: Call, work: Callable[[Sessions], Awaitable[T]]) -> T:
-        return await self._manager.with_guest(
+        return await self._manager.access.with_guest(
             call.tenant,
             fields.sandbox_id(request),
             call.deadline,
@@ -183,7 +183,7 @@ class SessionServicer:
     ) -> T:
         """A stream that is `following` output has no default deadline, once its sandbox is awake."""
         deadline = call.open_ended if following else call.deadline
-        return await self._manager.with_guest(
+        return await self._manager.access.with_guest(
             call.tenant,
             fields.sandbox_id(request),
             call.deadline,

@@ -7,7 +7,7 @@ its cancellation end nothing but the waiting.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,6 @@ from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.lifecycle.waiting import Alarm, KeyedLock, backoff
 from sandkeeper_server.providers.contract import SandboxProvider
 from sandkeeper_server.store.database import Database
-from sandkeeper_server.store.listing import Page, Query
 from sandkeeper_server.store.records import State
 from sandkeeper_server.store.vault import Vault
 from sandkeeper_server.tasks import OwnedTasks
@@ -61,14 +60,14 @@ class LifecycleManager:
         clock: Clock,
         server_id: str,
         address: str,
+        serve_egress: Attendant,
     ) -> None:
         tasks = self._tasks = OwnedTasks()
-        self._attendants: list[Attendant] = []
         # Held by whatever starts, ends, copies or removes a sandbox's files at its provider.
         files = KeyedLock()
         ledger = self._ledger = Ledger(database, settings, clock, server_id, tasks)
         placement = self._placement = Placement(ledger, providers)
-        runs = self._runs = Runs(ledger, placement, Surroundings(ledger, vault, tasks, self._attendants))
+        runs = self._runs = Runs(ledger, placement, Surroundings(ledger, vault, tasks, [serve_egress]))
         claims = Claims(ledger, tasks)
         outbox = Outbox(ledger, runs)
         cleaner = self._cleaner = Cleaner(ledger, placement, files, tasks)
@@ -83,17 +82,12 @@ class LifecycleManager:
         self._timers = Timers(ledger, placement, outbox, tasks)
         self._reconciler = Reconciler(ledger, placement, runs, cleaner)
         self._replica = Replica(ledger, placement, runs, tasks, address)
-        access = self._access = Access(ledger, placement, runs, claims)
+        access = self.access = Access(ledger, placement, runs, claims)
         self._remover = Remover(ledger, placement, outbox, cleaner, tasks)
         self._creator = Creator(ledger, placement, claims, access, self._remover, vault)
         self._updater = Updater(ledger, placement, runs, vault)
-        inspector = self._inspector = Inspector(ledger, placement, runs)
+        self.inspector = Inspector(ledger, placement, runs)
 
-        self.with_guest = access.with_guest
-        self.get = inspector.get
-        self.check_health = inspector.check_health
-        self.usage = inspector.usage
-        self.counts = inspector.counts
         self.logs = Logs(ledger, placement, runs)
         self.ports = Ports(ledger, runs, access)
         self.snapshots = Snapshots(ledger, placement, access, saver, cleaner, files, tasks)
@@ -110,10 +104,11 @@ class LifecycleManager:
         clock: Clock,
         data_dir: Path,
         address: str,
+        serve_egress: Attendant,
     ) -> AsyncIterator[Self]:
         """Waits for no provider: recovery goes on in the background."""
         server_id = await identify_server(database, data_dir)
-        manager = cls(settings, database, vault, providers, clock, server_id, address)
+        manager = cls(settings, database, vault, providers, clock, server_id, address, serve_egress)
         try:
             with database.notifications.listening(TOPIC, manager._replica.on_notification):
                 await manager._replica.enter()
@@ -133,40 +128,23 @@ class LifecycleManager:
             with suppress(SandkeeperError):
                 await self._replica.leave()
 
-    def attend(self, attendant: Attendant) -> None:
-        """Run this beside each instance that this server owns and proxies, anew when its network changes."""
-        self._attendants.append(attendant)
-
     async def create(
         self, tenant: str, new: NewSandbox, deadline: Deadline, *, no_wait: bool = False
     ) -> SandboxView:
         """A waiting call that is cancelled or runs out of time, and is not repeated, leaves nothing."""
-        return self._inspector.view(await self._creator.create(tenant, new, deadline, wait=not no_wait))
+        return self.inspector.view(await self._creator.create(tenant, new, deadline, wait=not no_wait))
 
     @asynccontextmanager
     async def throwaway(self, tenant: str, new: NewSandbox, deadline: Deadline) -> AsyncIterator[SandboxView]:
         """A sandbox for the block, removed afterwards in the background. `deadline` must cover the block."""
         async with self._creator.throwaway(tenant, new, deadline) as record:
-            yield self._inspector.view(record)
-
-    async def list(
-        self,
-        tenant: str,
-        deadline: Deadline,
-        *,
-        labels: Mapping[str, str] | None = None,
-        states: Collection[State] = (),
-        page_size: int = 100,
-        page_token: str = "",
-    ) -> Page[SandboxView]:
-        query = Query(tenant=tenant, labels=labels or {}, page_size=page_size, page_token=page_token)
-        return await self._inspector.list(query, states, deadline)
+            yield self.inspector.view(record)
 
     async def update(
         self, tenant: str, sandbox_id: str, update: SandboxUpdate, deadline: Deadline, *, if_uid: str = ""
     ) -> SandboxView:
-        record = await self._access.use(tenant, sandbox_id, deadline, if_uid)
-        return self._inspector.view(await self._updater.update(record, update, deadline))
+        record = await self.access.use(tenant, sandbox_id, deadline, if_uid)
+        return self.inspector.view(await self._updater.update(record, update, deadline))
 
     async def start(
         self,
@@ -176,10 +154,13 @@ class LifecycleManager:
         *,
         no_wait: bool = False,
         allow_rollback: bool = False,
+        wake: bool = False,
     ) -> SandboxView:
-        record = await self._access.use(tenant, sandbox_id, deadline)
-        return self._inspector.view(
-            await self._access.start(record, deadline, no_wait=no_wait, allow_rollback=allow_rollback)
+        record = await self.access.use(tenant, sandbox_id, deadline)
+        return self.inspector.view(
+            await self.access.start(
+                record, deadline, no_wait=no_wait, allow_rollback=allow_rollback, wake=wake
+            )
         )
 
     async def stop(
@@ -191,8 +172,8 @@ class LifecycleManager:
         grace: float | None = None,
         if_uid: str = "",
     ) -> SandboxView:
-        record = await self._access.use(tenant, sandbox_id, deadline, if_uid)
-        return self._inspector.view(await self._access.stop(record, grace, deadline))
+        record = await self.access.use(tenant, sandbox_id, deadline, if_uid)
+        return self.inspector.view(await self.access.stop(record, grace, deadline))
 
     async def destroy(self, tenant: str, sandbox_id: str, deadline: Deadline, *, if_uid: str = "") -> bool:
         """Returns whether the provider has yet to confirm the removal."""

@@ -82,6 +82,12 @@ def test_a_stopped_sandbox_is_woken_by_a_handle_that_did_not_know(client, box):
     box.exec("kept=yes")
     client.get_sandbox(box.id).stop()
     assert box.exec("echo $kept").stdout == "yes\n"
+    box.stop()
+    box.start()
+    starts = [
+        event.reason for event in client.events(sandbox_id=box.id) if event.event_type == "sandbox.started"
+    ]
+    assert starts == ["requested", "woken", "requested"]
 
 
 def test_the_same_command_id_runs_once(box):

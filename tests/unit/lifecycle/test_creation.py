@@ -73,7 +73,7 @@ async def test_a_creator_that_gives_up_leaves_nothing(world, fault):
     assert world.record() is not None
     await sleep(0.2)
     with refused("SANDBOX_NOT_FOUND", r"was destroyed at 1970-01-12T13:46:46Z \(reason: deadline_exceeded\)"):
-        await world.call("get")
+        await world.call("inspector.get")
     await sleep(150)
     assert world.local.empty
     assert not world.rows("cleanups")

@@ -40,7 +40,7 @@ async def test_a_pending_instance_shows_its_message_and_outlasts_the_reconciler_
     status = hold_pending(world.local, message="0/2 nodes\x1b are free")
     instance_id = (await world.create(no_wait=True)).instance_id
     await asyncio.sleep(70)
-    view = await world.call("get")
+    view = await world.call("inspector.get")
     assert (view.state, view.state_message) == (State.STARTING, "0/2 nodes\\x1b are free")
     assert await world.local.health_check(world.instance().name, Deadline.after(1))
     writes = world.database.writes
@@ -50,7 +50,7 @@ async def test_a_pending_instance_shows_its_message_and_outlasts_the_reconciler_
     await world.restart_server()
     status["message"] = "pulling"
     await asyncio.sleep(1)
-    assert (await world.call("get")).state_message == "pulling"
+    assert (await world.call("inspector.get")).state_message == "pulling"
     assert not world.local.calls["connect"]
     status.clear()
     view = await world.call("start")

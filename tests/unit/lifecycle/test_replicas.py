@@ -32,8 +32,16 @@ async def test_another_host_says_where_a_sandbox_is(world):
     await world.start_server("b")
     await world.create()
     await world.call("snapshots.create", snapshot_id="snap")
-    assert (await world.call("get", at="b")).state is State.RUNNING
-    for method in ("stop", "start", "destroy", "logs.get", "usage", "check_health", "snapshots.create"):
+    assert (await world.call("inspector.get", at="b")).state is State.RUNNING
+    for method in (
+        "stop",
+        "start",
+        "destroy",
+        "logs.get",
+        "inspector.usage",
+        "inspector.check_health",
+        "snapshots.create",
+    ):
         with refused("SANDBOX_ELSEWHERE") as caught:
             await world.call(method, at="b")
         assert caught.value.metadata == {"address": "a:50051"}

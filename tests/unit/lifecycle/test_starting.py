@@ -113,10 +113,10 @@ async def test_three_failures_open_the_breaker_for_five_minutes(world):
     with refused("CIRCUIT_OPEN") as caught:
         await world.write(within=0.1)
     assert caught.value.retry_after == pytest.approx(200, abs=0.1)
-    assert (await world.manager.counts(Deadline.after(1))).open_breakers == 1
+    assert (await world.manager.inspector.counts(Deadline.after(1))).open_breakers == 1
     await sleep(caught.value.retry_after)
     assert await world.write("a") == ["a"]
-    assert (await world.manager.counts(Deadline.after(1))).open_breakers == 0
+    assert (await world.manager.inspector.counts(Deadline.after(1))).open_breakers == 0
 
 
 @simulated

@@ -108,7 +108,9 @@ class Lifecycle(RuleBasedStateMachine):
             self.acknowledged[uid].add(text)
 
         self.begin(
-            lambda deadline: manager.with_guest(TENANT, name, deadline, lambda guest: work(deadline, guest)),
+            lambda deadline: manager.access.with_guest(
+                TENANT, name, deadline, lambda guest: work(deadline, guest)
+            ),
             budget,
             pause,
         )

@@ -136,13 +136,13 @@ async def test_a_stalled_destroy_is_pending_and_retried_until_confirmed(world):
     assert await world.call("destroy", within=1) is True
     await sleep(29.2)
     assert await world.call("destroy", within=0.1) is True
-    assert (await world.manager.counts(Deadline.after(1))).pending_cleanups == 1
+    assert (await world.manager.inspector.counts(Deadline.after(1))).pending_cleanups == 1
     await world.create()
     await world.restart_server()
     world.local.always.clear()
     await sleep(35)
     assert world.local.running == [world.instance()]
-    assert (await world.manager.counts(Deadline.after(1))).pending_cleanups == 0
+    assert (await world.manager.inspector.counts(Deadline.after(1))).pending_cleanups == 0
 
 
 @simulated

@@ -18,10 +18,10 @@ async def test_an_idle_sandbox_stops_and_the_next_command_wakes_it(world):
     used = world.clock.now()
     for _ in range(5):
         await sleep(119.9)
-        await world.call("check_health")
-        assert (await world.call("get")).state is State.RUNNING
+        await world.call("inspector.check_health")
+        assert (await world.call("inspector.get")).state is State.RUNNING
     await sleep(1)
-    view = await world.call("get")
+    view = await world.call("inspector.get")
     assert (view.state, view.state_reason, world.local.running) == (State.STOPPED, "idle", [])
     assert view.last_activity_time == pytest.approx(used, abs=0.01)
     assert await world.write("b") == ["a", "b"]
@@ -81,7 +81,7 @@ async def test_a_failing_health_check_is_unhealthy_until_it_passes(world):
     await sleep(1)
     world.instance().set_health(False)
     await sleep(0.1)
-    view = await world.call("get")
+    view = await world.call("inspector.get")
     assert (view.state, view.healthy, view.state_message) == (State.UNHEALTHY, False, "refused")
     await sleep(100)
     assert await world.write("still reachable")
@@ -99,7 +99,7 @@ async def test_a_lost_heartbeat_is_unhealthy_and_then_restarts_by_policy(world):
     assert world.record().state is State.RUNNING
     await sleep(10)
     assert world.record().state is State.UNHEALTHY
-    assert not (await world.call("check_health")).healthy
+    assert not (await world.call("inspector.check_health")).healthy
     await sleep(60)
     assert world.events()[2:] == ["unhealthy heartbeat_lost", "stopped heartbeat_lost", "started restarted"]
     assert world.record().restart_count == 1

@@ -1,4 +1,3 @@
-import asyncio
 from asyncio import sleep
 
 from sandkeeper_server.deadline import Deadline
@@ -24,30 +23,22 @@ async def test_secrets_are_sealed_and_an_update_reaches_the_guest_first(world):
 
 
 @simulated
-async def test_an_attendant_runs_for_as_long_as_each_network_policy_holds(world):
-    attending = []
-
-    async def attendant(guest, network):
-        attending.append(network)
-        try:
-            await asyncio.Event().wait()
-        finally:
-            attending.remove(network)
+async def test_the_egress_proxy_runs_for_as_long_as_each_network_policy_holds(world):
+    served = world.egress_policies
 
     async def update(**fields):
         await world.call("update", SandboxUpdate(**fields))
         await sleep(0)
-        return attending, world.instance().config.proxy
+        return served, world.instance().config.proxy
 
-    world.manager.attend(attendant)
     await world.create(network=PUBLIC)
-    assert attending == [PUBLIC]
+    assert served == [PUBLIC]
     assert await update(network=LISTED) == ([LISTED], True)
     assert await update(secret_env={"A": "b"}) == ([LISTED], True)
     assert await update(network=Network()) == ([], False)
     assert await update(network=PUBLIC) == ([PUBLIC], True)
     await world.call("stop")
-    assert attending == []
+    assert served == []
 
 
 @simulated

@@ -71,7 +71,7 @@ class Target:
     async def _pin(self, request: _Pinnable) -> Retries:
         request.if_instance_id = self._instance_id
         if not request.if_instance_id:
-            wake = StartSandboxRequest(sandbox_id=self.sandbox_id)
+            wake = StartSandboxRequest(sandbox_id=self.sandbox_id, wake=True)
             started = await self.connection.call(self.connection.sandboxes.StartSandbox, wake)
             request.if_instance_id = self._instance_id = started.sandbox.instance_id
         return Retries(self.connection)

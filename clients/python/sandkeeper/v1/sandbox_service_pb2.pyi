@@ -355,22 +355,28 @@ class StartSandboxRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     NO_WAIT_FIELD_NUMBER: _builtins.int
     ALLOW_ROLLBACK_FIELD_NUMBER: _builtins.int
+    WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     no_wait: _builtins.bool
     """Return at once: this warms a sandbox ahead of need."""
     allow_rollback: _builtins.bool
     """If its latest files are lost, start with older ones, or none, rather than fail with FILES_LOST."""
+    wake: _builtins.bool
+    """Start it as a command would, with the reason `woken`. For a client that needs the instance's id before it
+    sends a command. It has no effect together with `no_wait`.
+    """
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         no_wait: _builtins.bool = ...,
         allow_rollback: _builtins.bool = ...,
+        wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_rollback", b"allow_rollback", "no_wait", b"no_wait", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_rollback", b"allow_rollback", "no_wait", b"no_wait", "sandbox_id", b"sandbox_id", "wake", b"wake"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -134,7 +134,7 @@ class PortGateway:
     async def _forward(self, visit: Visit, target: PortTarget, deadline: Deadline) -> None:
         # A WebSocket keeps a sandbox awake only while it carries data, since browser tabs get forgotten.
         keep_awake = not visit.wants_websocket
-        tunnel = await self._manager.with_guest(
+        tunnel = await self._manager.access.with_guest(
             target.tenant,
             target.sandbox_id,
             deadline,

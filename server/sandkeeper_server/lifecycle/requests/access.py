@@ -99,9 +99,10 @@ class Access:
             raise self._overdue(record.uid, error.phase) from None
 
     async def start(
-        self, record: SandboxRecord, deadline: Deadline, *, no_wait: bool, allow_rollback: bool
+        self, record: SandboxRecord, deadline: Deadline, *, no_wait: bool, allow_rollback: bool, wake: bool
     ) -> SandboxRecord:
-        request = partial(changes.request_start, reason=EventReason.REQUESTED, allow_rollback=allow_rollback)
+        reason = EventReason.WOKEN if wake and not no_wait else EventReason.REQUESTED
+        request = partial(changes.request_start, reason=reason, allow_rollback=allow_rollback)
         if no_wait:
             return await self._ledger.revise(record, request, deadline)
         try:

@@ -1,6 +1,6 @@
 """What callers can ask about sandboxes. None of it wakes one, or counts as activity."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from sqlalchemy import Connection
@@ -36,7 +36,17 @@ class Inspector:
                 run.observe(await guest.status(deadline.within(_FRESHNESS_SECONDS)))
         return self.view(record)
 
-    async def list(self, query: Query, states: Collection[State], deadline: Deadline) -> Page[SandboxView]:
+    async def list(
+        self,
+        tenant: str,
+        deadline: Deadline,
+        *,
+        labels: Mapping[str, str] | None = None,
+        states: Collection[State] = (),
+        page_size: int = 100,
+        page_token: str = "",
+    ) -> Page[SandboxView]:
+        query = Query(tenant=tenant, labels=labels or {}, page_size=page_size, page_token=page_token)
         page = await self._ledger.database.read(
             lambda connection: sandboxes.page(connection, query, states), deadline
         )
