@@ -2,7 +2,7 @@ import gc
 
 
 def run() -> None:
-    # What imports create lives for ever: collecting it would slow the start, and lengthen every later pause.
+    # What imports create is never garbage. Scanning it would slow the start and every later collection.
     gc.disable()
     from sandkeeper_server.startup.main import main
 

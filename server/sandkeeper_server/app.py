@@ -126,9 +126,9 @@ async def _open_providers(
         context = ProviderContext(deployment, data_dir / name, clock)
         try:
             provider = await plugin.open_provider(settings, context)
-        except StartupError as error:
+        except (StartupError, ImportError) as error:  # A plug-in may put off its imports until it is opened.
             if name == settings.default_provider:
-                raise
+                raise StartupError(str(error)) from None
             logger.warning("the provider %s is not available: %s", name, error)
         else:
             if provider is not None:

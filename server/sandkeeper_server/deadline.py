@@ -94,7 +94,7 @@ class _Phase:
             error = DeadlineExceeded(progress.phase)
             raise error from None
         finally:
-            # While a cancellation unwinds, the innermost name stays, for the phase that reports it.
+            # On cancellation keep the inner phase's name, so that the outer phase that timed out reports it.
             if not isinstance(error, asyncio.CancelledError):
                 progress.phase = self._outer
             if self._span is not None:

@@ -6,6 +6,7 @@ import grpc
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 
+import sandkeeper
 from sandkeeper.v1 import (
     event_pb2,
     file_service_pb2,
@@ -204,6 +205,18 @@ def test_listening_beyond_loopback_needs_keys_and_tls(make_server):
     make_key(server)
     refusal = server.run().stderr
     assert ("keys create" in refusal, "sandkeeper-server certificate" in refusal) == (False, True)
+
+
+def test_pem_files_are_read_as_windows_saves_them_and_a_damaged_one_is_named(shared, make_server, tmp_path):
+    files = {name: tmp_path / name for name in ("tls_certificate_file", "tls_key_file")}
+    for name, path in files.items():
+        path.write_text(shared.settings[name].read_text(), "utf-8-sig", newline="\r\n")
+    server = make_server(**files).start()
+    with sandkeeper.Client(server.address, api_key="", ca_file=files["tls_certificate_file"]) as client:
+        assert client.server_info().providers
+    for path in reversed(files.values()):
+        path.write_bytes(path.read_bytes().replace(b"\nM", b"\n"))
+        assert f"{path} has no" in server.run("--data-dir", tmp_path / "data").stderr
 
 
 def test_a_key_that_is_not_the_certificates_is_named(shared, make_server):

@@ -56,6 +56,33 @@ def test_lists_are_read_from_text(text):
     assert [str(network) for network in networks] == ["10.0.0.0/8", "::1/128"]
 
 
+@pytest.mark.parametrize(
+    ("setting", "text", "value", "warning"),
+    [
+        ("local_disk_reserve", "2GiB", 2 << 30, ""),
+        ("local_disk_reserve", " 1.5 mib ", 3 << 19, ""),
+        ("local_disk_reserve", "4096", 4096, ""),
+        ("local_disk_reserve", "2g", 2 * 10**9, "read as 2,000,000,000 bytes"),
+        ("local_default_memory", "512 MB", 512 * 10**6, "write MiB"),
+        ("local_disk_reserve", "1.024KiB", 1048, "decimal point"),
+        ("idle_timeout", "1.500s", 1.5, "decimal point"),
+        ("idle_timeout", "0.125s", 0.125, ""),
+    ],
+)
+def test_an_amount_that_could_mean_another_gets_a_warning(setting, text, value, warning):
+    warnings = []
+    settings = configuration.load(settings_model(), {setting: text}, {}, warn=warnings.append)
+    assert getattr(settings, setting) == value
+    assert [warning in line for line in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("number", ["1,024 ", "10,000", "1,5", "1 024", "1.024.000", "1'000", "2-3"])
+@pytest.mark.parametrize(("flag", "unit"), [("--local-disk-reserve", "MiB"), ("--idle-timeout", "s")])
+def test_a_number_is_never_read_in_part(flag, number, unit):
+    with pytest.raises(StartupError, match=f"{flag} = .*expected"):
+        load(f"{flag}={number}{unit}")
+
+
 def test_a_path_may_begin_at_home(config):
     assert load(config('data_dir = "~/boxes"')).data_dir == Path.home() / "boxes"
 

@@ -50,6 +50,6 @@ async def revoke_key(settings: Settings, key_id: str) -> None:
 
 async def _write(settings: Settings, work: Callable[[Connection], T]) -> T:
     async with Database.open(settings, settings.data_dir) as database:
-        # With the wrong --data-dir all would seem well, and the real server would stay as it was.
+        # Named, since with a mistyped --data-dir this succeeds on a database that no server reads.
         print(f"Using the database {database.location}", file=sys.stderr)
         return await database.write(work, Deadline.after(_STORE_SECONDS))

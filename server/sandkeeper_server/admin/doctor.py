@@ -25,12 +25,12 @@ class Check:
     detail: str
     fix: str = ""
     optional: bool = False
-    """It is missing by choice, which is no fault."""
+    """Failing it is no fault, as for a provider that nobody configured."""
 
 
 def report(settings: Settings, *, as_json: bool) -> int:
     """Returns the exit code, which is 0 when the default provider works."""
-    # What works depends on the data directory's file system, but a running server's files are not touched.
+    # Test on the data directory's file system, which decides what works, but apart from a server's files.
     beside_data = settings.data_dir if settings.data_dir.is_dir() else None
     with tempfile.TemporaryDirectory(prefix="doctor-", dir=beside_data) as directory:
         checks = [
@@ -66,7 +66,7 @@ async def _check_provider(name: str, settings: Settings, directory: Path) -> lis
             await provider.list(Deadline.after(_REACH_SECONDS))
         finally:
             await provider.close()
-    except (StartupError, SandkeeperError) as error:
+    except (StartupError, SandkeeperError, ImportError) as error:
         return [Check(title, False, str(error))]
     return [Check(title, True, "ready"), *(_local_checks(provider.capabilities) if name == "local" else ())]
 

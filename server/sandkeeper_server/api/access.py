@@ -32,7 +32,7 @@ _ANYONE = Identity(DEFAULT_TENANT)
 
 
 class Keyring:
-    """Until the first key is made there is one tenant, and every caller is it."""
+    """Until the first key is made, every caller belongs to the default tenant."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -52,7 +52,7 @@ class Keyring:
             raise _refusal("the authorization header must be `Bearer KEY`")
         digest = keys.digest(secret.strip())
         if digest not in self._identities:
-            # It may have been made a moment ago.
+            # The key may have been made a moment ago, so wait for the next read.
             self._missed.set()
             async with deadline.phase("store"):
                 await asyncio.shield(self._next_read)

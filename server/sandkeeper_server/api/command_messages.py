@@ -100,7 +100,7 @@ def _environment(field: str, values: Any, *, for_script: bool) -> dict[str, str]
 
 def _captured(data: bytes, total: int) -> command_pb2.CapturedOutput:
     truncated = total > len(data)
-    # Text does not stop being text because the cut fell within a character.
+    # Truncation may have cut a UTF-8 character in two. Drop its rest, so the output still counts as text.
     whole = data[:3].lstrip(_CONTINUATION_BYTES) + data[3:] if truncated else data
     try:
         return command_pb2.CapturedOutput(text=whole.decode(), total_bytes=total, truncated=truncated)

@@ -67,7 +67,7 @@ def _valid_text(text: str) -> str:
 
 
 def _result(result: Mapping[str, Any] | None) -> command_pb2.CommandResult | None:
-    """A guest reported it, so it may be anything. The event matters more than a result that is nonsense."""
+    """A guest reported the result, so it may be malformed. The event is then sent without it."""
     if result is None:
         return None
     try:

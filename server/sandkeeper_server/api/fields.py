@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from sandkeeper_server.errors import InvalidArgument, Reason
+from sandkeeper_server.spec import ID_PATTERN
 
 Item = TypeVar("Item", bound=Message)
 
@@ -27,7 +28,7 @@ MAX_PAGE_SIZE = 1000
 
 _PAGE_BYTES = 3 << 20
 _FRAMING_BYTES = 5
-_IDENTIFIER = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+_IDENTIFIER = re.compile(ID_PATTERN)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 

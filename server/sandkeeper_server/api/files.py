@@ -49,7 +49,9 @@ class FileServicer:
         path = _required_path("path", request.path)
         offset = fields.not_negative("offset", request.offset)
         length = fields.not_negative("length", request.length) or None
-        with await self._reach(request, call, lambda files: files.read(path, offset, length)) as download:
+        with await self._with_files(
+            request, call, lambda files: files.read(path, offset, length)
+        ) as download:
             async for data in download:
                 yield pb.ReadFileResponse(data=data)
 
@@ -58,46 +60,46 @@ class FileServicer:
     ) -> pb.WriteFileResponse:
         header = (await _first(requests, call)).header
         path, mode = _required_path("header.path", header.path), _mode("header.mode", header)
-        with await self._reach(header, call, lambda files: files.write(path, mode)) as upload:
+        with await self._with_files(header, call, lambda files: files.write(path, mode)) as upload:
             return pb.WriteFileResponse(file=_file_info(await _complete(upload, requests, call)))
 
     async def stat_file(self, request: pb.StatFileRequest, call: Call) -> pb.StatFileResponse:
         path = fields.path("path", request.path)
-        status = await self._reach(
+        status = await self._with_files(
             request, call, lambda files: files.stat(path, follow=request.follow_symlinks)
         )
         return pb.StatFileResponse(file=_file_info(status))
 
     async def list_directory(self, request: pb.ListDirectoryRequest, call: Call) -> pb.ListDirectoryResponse:
         path, after = fields.path("path", request.path), _name_in(request.page_token)
-        # Every page scans the directory, so by default there are as few as can be.
+        # Each page scans the whole directory, so the default page is the largest.
         limit = min(fields.not_negative("page_size", request.page_size) or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
-        page = await self._reach(request, call, lambda files: files.list(path, after, limit))
+        page = await self._with_files(request, call, lambda files: files.list(path, after, limit))
         response = pb.ListDirectoryResponse(
             next_page_token=base64.urlsafe_b64encode(page.last_name.encode()).decode()
         )
         for start in range(0, len(page.entries), _ENTRIES_PER_TURN):
             if start:
-                await asyncio.sleep(0)  # A full page is tens of milliseconds of work.
+                await asyncio.sleep(0)  # Let other calls run: a full page takes tens of milliseconds.
             response.entries.extend(map(_file_info, page.entries[start : start + _ENTRIES_PER_TURN]))
         return response
 
     async def make_directory(self, request: pb.MakeDirectoryRequest, call: Call) -> pb.MakeDirectoryResponse:
         path, mode = _required_path("path", request.path), _mode("mode", request)
-        status = await self._reach(request, call, lambda files: files.make_directory(path, mode))
+        status = await self._with_files(request, call, lambda files: files.make_directory(path, mode))
         return pb.MakeDirectoryResponse(file=_file_info(status))
 
     async def move_file(self, request: pb.MoveFileRequest, call: Call) -> pb.MoveFileResponse:
         source = _required_path("source", request.source)
         destination = _required_path("destination", request.destination)
-        status = await self._reach(
+        status = await self._with_files(
             request, call, lambda files: files.move(source, destination, overwrite=request.overwrite)
         )
         return pb.MoveFileResponse(file=_file_info(status))
 
     async def remove_file(self, request: pb.RemoveFileRequest, call: Call) -> pb.RemoveFileResponse:
         path = _required_path("path", request.path)
-        await self._reach(request, call, lambda files: files.remove(path, recursive=request.recursive))
+        await self._with_files(request, call, lambda files: files.remove(path, recursive=request.recursive))
         return pb.RemoveFileResponse()
 
     async def upload_archive(
@@ -105,19 +107,19 @@ class FileServicer:
     ) -> pb.UploadArchiveResponse:
         header = (await _first(requests, call)).header
         path = fields.path("header.path", header.path)
-        with await self._reach(header, call, lambda files: files.unpack(path)) as upload:
+        with await self._with_files(header, call, lambda files: files.unpack(path)) as upload:
             return pb.UploadArchiveResponse(entry_count=await _complete(upload, requests, call))
 
     async def download_archive(
         self, request: pb.DownloadArchiveRequest, call: Call
     ) -> AsyncGenerator[pb.DownloadArchiveResponse, None]:
         path = fields.path("path", request.path)
-        with await self._reach(request, call, lambda files: files.pack(path)) as download:
+        with await self._with_files(request, call, lambda files: files.pack(path)) as download:
             async for data in download:
                 yield pb.DownloadArchiveResponse(data=data)
 
-    async def _reach(self, request: _Addressed, call: Call, work: Callable[[Files], Awaitable[T]]) -> T:
-        sandbox_id = fields.identifier("sandbox_id", request.sandbox_id)
+    async def _with_files(self, request: _Addressed, call: Call, work: Callable[[Files], Awaitable[T]]) -> T:
+        sandbox_id = fields.sandbox_id(request)
         user = fields.user("user", request.user)
         return await self._manager.access.with_guest(
             call.tenant, sandbox_id, call.deadline, lambda guest: work(Files(guest.link, user, call.deadline))

@@ -47,18 +47,20 @@ class SessionServicer:
         session_id = fields.new_identifier("session_id", request.session_id)
         cwd, user = fields.path("cwd", request.cwd), fields.user("user", request.user)
         env = fields.environment("env", request.env)
-        record = await self._sessions(request, call, lambda them: them.create(session_id, cwd, env, user))
+        record = await self._sessions(
+            request, call, lambda sessions: sessions.create(session_id, cwd, env, user)
+        )
         return pb.CreateSessionResponse(session=_session_message(record))
 
     async def get_session(self, request: pb.GetSessionRequest, call: Call) -> pb.GetSessionResponse:
         session_id = fields.optional_identifier("session_id", request.session_id, DEFAULT_SESSION)
-        record = await self._sessions(request, call, lambda them: them.get(session_id))
+        record = await self._sessions(request, call, lambda sessions: sessions.get(session_id))
         return pb.GetSessionResponse(session=_session_message(record))
 
     async def list_sessions(self, request: pb.ListSessionsRequest, call: Call) -> pb.ListSessionsResponse:
         size = fields.page_size("page_size", request.page_size)
         after = _position(request.page_token, _SESSION_TOKEN)
-        records, more = await self._sessions(request, call, lambda them: them.page(after, size))
+        records, more = await self._sessions(request, call, lambda sessions: sessions.page(after, size))
         sessions = fields.fitting_a_response(map(_session_message, records))
         more = more or len(sessions) < len(records)
         token = _SESSION_TOKEN + sessions[-1].session_id if more and sessions else ""
@@ -66,7 +68,7 @@ class SessionServicer:
 
     async def delete_session(self, request: pb.DeleteSessionRequest, call: Call) -> pb.DeleteSessionResponse:
         session_id = fields.optional_identifier("session_id", request.session_id, DEFAULT_SESSION)
-        time = await self._sessions(request, call, lambda them: them.delete(session_id))
+        time = await self._sessions(request, call, lambda sessions: sessions.delete(session_id))
         return pb.DeleteSessionResponse(success=True, session_id=session_id, timestamp=fields.timestamp(time))
 
     async def exec(self, request: pb.ExecRequest, call: Call) -> pb.ExecResponse:
@@ -93,7 +95,7 @@ class SessionServicer:
         with await self._commands(
             request,
             call,
-            lambda them: them.stream_execute(command, offset),
+            lambda commands: commands.stream_execute(command, offset),
             following=True,
             if_instance_id=request.if_instance_id,
         ) as output:
@@ -108,7 +110,7 @@ class SessionServicer:
     async def start_command(self, request: pb.StartCommandRequest, call: Call) -> pb.StartCommandResponse:
         command = _interactive_request(request, daemon=request.daemon)
         record = await self._commands(
-            request, call, lambda them: them.start(command), if_instance_id=request.if_instance_id
+            request, call, lambda commands: commands.start(command), if_instance_id=request.if_instance_id
         )
         metrics.count_command("STARTED")
         return pb.StartCommandResponse(command=command_message(record))
@@ -118,7 +120,9 @@ class SessionServicer:
     ) -> AsyncGenerator[pb.StreamCommandResponse, None]:
         command_id = fields.identifier("command_id", request.command_id)
         offset = fields.not_negative("offset", request.offset)
-        opening = self._commands(request, call, lambda them: them.stream(command_id, offset), following=True)
+        opening = self._commands(
+            request, call, lambda commands: commands.stream(command_id, offset), following=True
+        )
         with await opening as output:
             async for chunk in output:
                 yield pb.StreamCommandResponse(output=chunk_message(chunk))
@@ -127,7 +131,7 @@ class SessionServicer:
 
     async def get_command(self, request: pb.GetCommandRequest, call: Call) -> pb.GetCommandResponse:
         command_id = fields.identifier("command_id", request.command_id)
-        record = await self._commands(request, call, lambda them: them.get(command_id))
+        record = await self._commands(request, call, lambda commands: commands.get(command_id))
         return pb.GetCommandResponse(command=command_message(record))
 
     async def list_commands(self, request: pb.ListCommandsRequest, call: Call) -> pb.ListCommandsResponse:
@@ -137,7 +141,7 @@ class SessionServicer:
         if not position.isdigit():
             raise InvalidArgument("page_token", _BAD_TOKEN)
         records, after = await self._commands(
-            request, call, lambda them: them.page(session_id, int(position), size)
+            request, call, lambda commands: commands.page(session_id, int(position), size)
         )
         token = f"{_COMMAND_TOKEN}{after}" if after else ""
         return pb.ListCommandsResponse(commands=map(command_message, records), next_page_token=token)
@@ -146,7 +150,9 @@ class SessionServicer:
         command_id = fields.identifier("command_id", request.command_id)
         offset = fields.not_negative("offset", request.offset) if request.HasField("offset") else None
         taken = await self._commands(
-            request, call, lambda them: them.write_stdin(command_id, request.data, offset, request.close)
+            request,
+            call,
+            lambda commands: commands.write_stdin(command_id, request.data, offset, request.close),
         )
         return pb.WriteStdinResponse(next_offset=taken)
 
@@ -154,14 +160,16 @@ class SessionServicer:
         self, request: pb.ResizeTerminalRequest, call: Call
     ) -> pb.ResizeTerminalResponse:
         command_id, size = fields.identifier("command_id", request.command_id), terminal_size("", request)
-        await self._commands(request, call, lambda them: them.resize_terminal(command_id, size))
+        await self._commands(request, call, lambda commands: commands.resize_terminal(command_id, size))
         return pb.ResizeTerminalResponse()
 
     async def kill_command(self, request: pb.KillCommandRequest, call: Call) -> pb.KillCommandResponse:
         command_id = fields.identifier("command_id", request.command_id)
         if not 0 <= request.signal <= _MAX_SIGNAL:
             raise InvalidArgument("signal", f"{request.signal} is not a Linux signal; use 1 to 64, or 0")
-        record = await self._commands(request, call, lambda them: them.kill(command_id, request.signal))
+        record = await self._commands(
+            request, call, lambda commands: commands.kill(command_id, request.signal)
+        )
         return pb.KillCommandResponse(command=command_message(record))
 
     async def _sessions(self, request: _Addressed, call: Call, work: Callable[[Sessions], Awaitable[T]]) -> T:

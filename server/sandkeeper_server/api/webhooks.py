@@ -10,6 +10,7 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import InvalidArgument
 from sandkeeper_server.events.cursors import Cursors
 from sandkeeper_server.events.webhooks.registry import ListedDelivery, WebhookRegistry
+from sandkeeper_server.spec import ID_PATTERN
 from sandkeeper_server.store.deliveries import DeliveryState
 from sandkeeper_server.store.webhooks import Webhook
 
@@ -19,7 +20,7 @@ _STATES = {
     DeliveryState.FAILED: pb.DELIVERY_STATE_FAILED,
 }
 _STATE_FILTERS = {pb.DELIVERY_STATE_UNSPECIFIED: None} | {number: state for state, number in _STATES.items()}
-_WEBHOOK_TOKEN = re.compile(r"after:([\w.-]{1,63})")
+_WEBHOOK_TOKEN = re.compile(f"after:({ID_PATTERN})")
 _DELIVERY_TOKEN = re.compile(r"([0-9]{1,18}):([0-9a-f]{32})")
 
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from aiohttp.abc import AbstractResolver
 
 from sandkeeper_server.clock import Clock
-from sandkeeper_server.events.duties import Duty
+from sandkeeper_server.events.leased_jobs import LeasedJobs
 from sandkeeper_server.events.retention import Retention
 from sandkeeper_server.events.settings import EventSettings
 from sandkeeper_server.events.webhooks.courier import CourierTools
@@ -30,9 +30,9 @@ async def delivering_events(
 ) -> AsyncIterator[WebhookRegistry]:
     sender = Sender(settings, clock, resolver)
     dispatcher = Dispatcher(CourierTools(database, vault, sender, clock, settings, encode_body))
-    duty = Duty("event delivery", database, clock, settings.webhook_lease)
+    jobs = LeasedJobs("event delivery", database, clock, settings.webhook_lease)
     tasks = OwnedTasks()
-    tasks.spawn(duty.perform(dispatcher.run, Retention(database, clock, settings).run), "event delivery")
+    tasks.spawn(jobs.run(dispatcher.run, Retention(database, clock, settings).run), "event delivery")
     try:
         yield WebhookRegistry(database, vault, sender, clock, settings)
     finally:

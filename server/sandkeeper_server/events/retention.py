@@ -28,7 +28,7 @@ class Retention:
 
     async def prune(self) -> None:
         for tenant in await self._database.read(journal.tenants, Deadline.after(STORE_SECONDS)):
-            # Looking first leaves an idle server with nothing to write.
+            # Read first, so that an idle server never opens a write transaction.
             while await self._database.read(partial(self._expired, tenant), Deadline.after(STORE_SECONDS)):
                 await self._database.write(partial(self._drop_batch, tenant), Deadline.after(STORE_SECONDS))
 
@@ -37,7 +37,7 @@ class Retention:
         journal.drop_oldest(connection, tenant, self._expired(tenant, connection))
 
     def _expired(self, tenant: str, connection: Connection) -> int:
-        """The position through which the next batch may go, or 0.
+        """The position of the last event in the next batch to delete, or 0 if there is none.
 
         An event that a webhook still awaits gets one retry period more. It cannot be held for ever, since a
         receiver that never catches up would fill the disk.

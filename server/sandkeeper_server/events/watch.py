@@ -2,7 +2,8 @@
 
 Each watched tenant has one feed, which reads new events once after their commit and keeps the latest. A
 watcher is only a position. It takes the next event from the feed if it is there, and from the store if
-not, so replay and live are one loop with no join, and nothing queues up for a watcher that stops reading.
+not. So past and new events come from the same loop, with no switch between them in which one could be lost,
+and nothing queues up for a watcher that stops reading.
 """
 
 import asyncio

@@ -20,7 +20,6 @@ from sandkeeper_server.observability import metrics, tracing
 from sandkeeper_server.observability.tracing import Attributes, EndSpan, SpanId, SpanKind
 
 _TRANSPORTS = {"http/protobuf": "http", "grpc": "grpc"}
-_SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
 
 
 class Exporters:
@@ -76,21 +75,12 @@ class Exporters:
     def close(self) -> None:
         """Sends what is buffered, and blocks meanwhile."""
         tracing.enable(None)
-        for instrument in (*metrics.COUNTERS, *metrics.HISTOGRAMS):
-            instrument.sink = None
+        metrics.instruments = None
         self._tracers.shutdown()
         self._meters.shutdown()
 
     def _attach_instruments(self, meter: Meter) -> None:
-        for counter in metrics.COUNTERS:
-            counter.sink = meter.create_counter(counter.name, counter.unit, counter.description).add
-        for histogram in metrics.HISTOGRAMS:
-            histogram.sink = meter.create_histogram(
-                histogram.name,
-                histogram.unit,
-                histogram.description,
-                explicit_bucket_boundaries_advisory=_SECONDS_BUCKETS,
-            ).record
+        metrics.instruments = metrics.Instruments(meter)
 
         def gauge(
             name: str, unit: str, description: str, read: Callable[[metrics.Readings], Iterable[Observation]]

@@ -123,7 +123,7 @@ class Telemetry:
             try:
                 self._exporters.readings = await read(Deadline.after(_LONGEST_SAMPLE_INTERVAL))
             except SandkeeperError as error:
-                # A gap in the graph is truer than the last numbers repeated.
+                # Report nothing: repeating the last numbers would pass them off as current.
                 self._exporters.readings = None
                 logger.warning("could not read the gauges: %s", error.reason.name)
             await asyncio.sleep(interval)

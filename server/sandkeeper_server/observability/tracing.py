@@ -46,14 +46,14 @@ class Tracer(Protocol):
     def start(self, name: str, kind: SpanKind, parent: SpanId | None) -> tuple[SpanId, EndSpan]: ...
 
 
-class _Place(NamedTuple):
+class _Current(NamedTuple):
     span: SpanId
     starting: bool
     """Inside a sandbox's start, whose phases are timed."""
 
 
 _tracer: Tracer | None = None
-_place: ContextVar[_Place | None] = ContextVar("place", default=None)
+_current: ContextVar[_Current | None] = ContextVar("current span", default=None)
 
 
 def enable(tracer: Tracer | None) -> None:
@@ -62,8 +62,8 @@ def enable(tracer: Tracer | None) -> None:
 
 
 def current_span() -> SpanId | None:
-    place = _place.get()
-    return None if place is None else place.span
+    current = _current.get()
+    return None if current is None else current.span
 
 
 def current_trace_id() -> str:
@@ -79,8 +79,8 @@ def current_traceparent() -> str:
 
 
 def leave_trace() -> None:
-    """For a long-lived task that a call began: what it does from now on is not that call's doing."""
-    _place.set(None)
+    """Detach a long-lived task from the trace of the call that happened to start it."""
+    _current.set(None)
 
 
 class _Span:
@@ -97,13 +97,13 @@ class _Span:
         else:
             span, self._end = _tracer.start(name, kind, parent)
         self.id = span
-        self._outer = _place.get()
-        _place.set(_Place(span, starting))
+        self._outer = _current.get()
+        _current.set(_Current(span, starting))
 
     def _finish(self, error: BaseException | None, expired: bool = False) -> tuple[str, str, float]:
         """Returns the outcome, the phase that ran out of time if one did, and the duration."""
         # Not `reset`: an asynchronous generator may be closed from another context than it began in.
-        _place.set(self._outer)
+        _current.set(self._outer)
         seconds = time.monotonic() - self._began
         outcome = _outcome(error, expired or seconds >= self._budget)
         phase = ""
@@ -131,13 +131,13 @@ class PhaseSpan(_Span):
     @classmethod
     def start(cls, name: str, budget: float) -> Self | None:
         """Phases that belong to no call and no owned work, such as a timer's, are not recorded."""
-        place = None if _tracer is None else _place.get()
-        return None if place is None else cls(name, "phase", place.span, budget, place.starting)
+        current = None if _tracer is None else _current.get()
+        return None if current is None else cls(name, "phase", current.span, budget, current.starting)
 
     def end(self, error: BaseException | None, *, expired: bool = False) -> None:
         outcome, _, seconds = self._finish(error, expired)
-        if self._starting:
-            metrics.START_DURATION.record(seconds, phase=self._name, outcome=outcome)
+        if self._starting and (instruments := metrics.instruments):
+            instruments.start_duration.record(seconds, {"phase": self._name, "outcome": outcome})
 
 
 @contextmanager
@@ -156,12 +156,13 @@ def _top_span(name: str, kind: SpanKind, parent: SpanId | None, budget: float) -
         if logger.isEnabledFor(level):
             fields = {"trace_id": span.id.trace_id, "span_id": span.id.span_id, "seconds": round(seconds, 4)}
             logger.log(level, "%s: %s", name, outcome, extra=fields | ({"phase": phase} if phase else {}))
-        if outcome == Reason.DEADLINE_EXCEEDED.name:
-            metrics.DEADLINE_MISSES.record(1, phase=phase or "unknown", operation=name)
-        if kind == "rpc":
-            metrics.CALL_DURATION.record(seconds, method=name, outcome=outcome)
-        elif starting:
-            metrics.START_DURATION.record(seconds, phase="total", outcome=outcome)
+        if instruments := metrics.instruments:
+            if outcome == Reason.DEADLINE_EXCEEDED.name:
+                instruments.deadline_misses.add(1, {"phase": phase or "unknown", "operation": name})
+            if kind == "rpc":
+                instruments.call_duration.record(seconds, {"method": name, "outcome": outcome})
+            elif starting:
+                instruments.start_duration.record(seconds, {"phase": "total", "outcome": outcome})
 
 
 def rpc_span(method: str, traceparent: str | None, budget: float) -> AbstractContextManager[None]:

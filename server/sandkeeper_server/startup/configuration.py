@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from sandkeeper_server.errors import StartupError
+from sandkeeper_server.units import ambiguity
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -53,8 +54,18 @@ def default_text(field: FieldInfo) -> str:
     return str(default).lower() if isinstance(default, bool) else str(default)
 
 
-def load(model: type[Model], flags: Mapping[str, Any], environ: Mapping[str, str]) -> Model:
-    """Raises `StartupError`, which names every unknown key and bad value, and where it was written."""
+def load(
+    model: type[Model],
+    flags: Mapping[str, Any],
+    environ: Mapping[str, str],
+    *,
+    warn: Callable[[str], object] = lambda _: None,
+    unchecked_prefixes: tuple[str, ...] = (),
+) -> Model:
+    """Raises `StartupError`, which names every unknown key and bad value, and where it was written.
+
+    An unknown key that begins with one of `unchecked_prefixes` is passed over.
+    """
     fields = model.model_fields
     given: list[_Given] = []
     if config := flags.get("config") or environ.get(CONFIG_VARIABLE, "").strip():
@@ -67,7 +78,7 @@ def load(model: type[Model], flags: Mapping[str, Any], environ: Mapping[str, str
     problems = [
         f"{setting.origin}: unknown setting{_suggestion(setting.name, fields)}"
         for setting in given
-        if setting.name not in fields
+        if setting.name not in fields and not setting.name.startswith(unchecked_prefixes)
     ]
     chosen = {setting.name: setting for setting in given if setting.name in fields}
     try:
@@ -81,6 +92,9 @@ def load(model: type[Model], flags: Mapping[str, Any], environ: Mapping[str, str
             problems.append(f"{setting.origin}{shown}: {problem}" if setting else problem)
     if problems:
         raise StartupError("\n".join(problems))
+    for name, setting in chosen.items():
+        if isinstance(setting.value, str) and (doubt := ambiguity(setting.value, getattr(settings, name))):
+            warn(f"{setting.origin} = {setting.value!r}: {doubt}")
     return settings
 
 

@@ -25,7 +25,7 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import SandkeeperError, StartupError
 from sandkeeper_server.observability import telemetry
 from sandkeeper_server.startup import configuration
-from sandkeeper_server.startup.settings import Settings, settings_model
+from sandkeeper_server.startup.settings import Settings, settings_model, unloaded_prefixes
 from sandkeeper_server.store.keys import Role
 
 logger = logging.getLogger(__name__)
@@ -34,8 +34,17 @@ logger = logging.getLogger(__name__)
 def main() -> None:
     arguments = _parser().parse_args()
     try:
-        settings = configuration.load(settings_model(), vars(arguments), os.environ)
+        warnings: list[str] = []
+        settings = configuration.load(
+            settings_model(),
+            vars(arguments),
+            os.environ,
+            warn=warnings.append,
+            unchecked_prefixes=unloaded_prefixes(),
+        )
         telemetry.configure_logging(settings)
+        for warning in warnings:
+            logger.warning("%s", warning)
         match arguments.command, getattr(arguments, "action", None):
             case None, _:
                 uvloop.run(_serve(settings))
@@ -90,6 +99,11 @@ def _parser() -> argparse.ArgumentParser:
     tls.add_argument("--directory", type=Path, default=Path(), help="Where to write it. [default: .]")
     add(commands, "doctor", "Say what this host supports.").add_argument("--json", action="store_true")
     configuration.add_flags(parser, settings_model())
+    # The flags of a plug-in that cannot be loaded are accepted and ignored, so that the server still starts.
+    unloaded = tuple("--" + prefix.replace("_", "-") for prefix in unloaded_prefixes())
+    for flag in {word.partition("=")[0] for word in sys.argv if word.startswith(unloaded)}:
+        with suppress(argparse.ArgumentError):  # It is one of the server's own.
+            parser.add_argument(flag, nargs="?", help=argparse.SUPPRESS)
     return parser
 
 
@@ -113,9 +127,9 @@ async def _serve(settings: Settings) -> None:
 
 
 def _exit_within(seconds: float) -> None:
-    """A thread that waits for a frozen database or resolver cannot be interrupted, and Python would join it.
+    """Exit by force after `seconds`. Python would wait for a thread that is stuck on a database or resolver.
 
-    Leaving it loses nothing, since the server is made to be killed at any moment.
+    Nothing is lost, since the server's stored state survives a kill at any moment.
     """
 
     def give_up() -> None:

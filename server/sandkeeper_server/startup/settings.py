@@ -2,14 +2,15 @@
 
 import os
 from functools import cache
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from pydantic import Field, create_model
+from pydantic import BaseModel, Field, create_model
 
 from sandkeeper_server.api.listener import ListenerSettings
 from sandkeeper_server.api.rpc import CallSettings
+from sandkeeper_server.errors import StartupError
 from sandkeeper_server.events.settings import EventSettings
 from sandkeeper_server.gateway.settings import EgressSettings, GatewaySettings
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
@@ -51,10 +52,38 @@ class Settings(
 
 @cache
 def provider_plugins() -> dict[str, ProviderPlugin]:
-    return {entry.name: entry.load() for entry in entry_points(group="sandkeeper.providers")}
+    return {entry.name: _load(entry) for entry in entry_points(group="sandkeeper.providers")}
+
+
+def _load(entry: EntryPoint) -> ProviderPlugin:
+    """A plug-in that cannot be loaded becomes one that fails to open, which stops only its own provider."""
+    try:
+        plugin: ProviderPlugin = entry.load()
+        if not issubclass(plugin.settings, BaseModel):
+            raise TypeError("its settings are not a SettingsGroup")
+    except (Exception, SystemExit) as error:
+        problem = f"the plug-in {entry.value} cannot be loaded ({error!r}); repair or uninstall its package"
+
+        def fail(*_: object) -> NoReturn:
+            raise StartupError(problem)
+
+        return ProviderPlugin(settings=_UnknownSettings, open=fail)
+    return plugin
+
+
+class _UnknownSettings(SettingsGroup):
+    pass
+
+
+def unloaded_prefixes() -> tuple[str, ...]:
+    """How the settings of plug-ins that cannot be loaded begin."""
+    names = (name for name, plugin in provider_plugins().items() if plugin.settings is _UnknownSettings)
+    return tuple(f"{name.lower().replace('-', '_')}_" for name in names)
 
 
 @cache
 def settings_model() -> type[Settings]:
-    groups: list[Any] = [plugin.settings for plugin in provider_plugins().values()]
-    return create_model("Settings", __base__=(*groups, Settings))
+    groups: list[Any] = [*dict.fromkeys(plugin.settings for plugin in provider_plugins().values()), Settings]
+    # Python refuses a base that is listed twice, or before its own subclass.
+    bases = [group for group in groups if not any(group in other.__mro__[1:] for other in groups)]
+    return create_model("Settings", __base__=tuple(bases))

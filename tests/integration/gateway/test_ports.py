@@ -93,6 +93,7 @@ async def test_an_answer_arrives_as_it_was_sent(web, url):
         assert (response.status, response.headers.getall("Set-Cookie")) == (302, ["a=1", "b=2"])
     async with web.get(f"{url}/zipped") as response:
         assert gzip.decompress(await response.read()) == b"text"
+        assert response.headers["Content-Type"] == "application/octet-stream"
 
 
 @pytest.mark.parametrize("options", [{}, {"chunked": True}, {"expect100": True}])

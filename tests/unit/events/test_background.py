@@ -217,7 +217,7 @@ async def test_an_attempt_that_a_shutdown_interrupts_is_made_again(database, ser
 async def test_an_outcome_that_cannot_be_stored_yet_is_not_sent_again(
     database, registry, receiver, monkeypatch
 ):
-    monkeypatch.setattr("sandkeeper_server.events.duties._RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("sandkeeper_server.events.leased_jobs._RETRY_SECONDS", 0.01)
     refusals = []
 
     def refuse(*_):

@@ -27,7 +27,7 @@ from sandkeeper_server.tasks import OwnedTasks
 logger = logging.getLogger(__name__)
 
 PARALLEL_ATTEMPTS = 16
-# How long an event waits for the one before it from the same sandbox: in order, but never stuck behind it.
+# An event waits this long for the same sandbox's previous one. That keeps order, unless a delivery hangs.
 _ORDER_SECONDS = 1
 _REPLAY_BATCH = 200
 
@@ -56,7 +56,7 @@ class _Plan:
 
 
 class Courier:
-    """A delivery stays pending until its outcome is stored, so whatever ends a courier loses nothing."""
+    """A delivery stays pending until its outcome is stored, so none is lost if the courier is stopped."""
 
     def __init__(self, webhook_uid: str, tools: CourierTools) -> None:
         self._uid = webhook_uid
@@ -93,7 +93,7 @@ class Courier:
                     return
         finally:
             await self._tasks.close()
-            # Outcomes are kept for the next run, so that a store that cannot write causes no repeats.
+            # Unsaved outcomes stay in memory for the next run, so a failed write does not cause a resend.
             self._flights = {
                 key: flight for key, flight in self._flights.items() if not flight.task.cancelled()
             }
@@ -130,7 +130,7 @@ class Courier:
             url = tools.vault.open(webhook.sealed_url)
             attempt = await tools.sender.send(url, event.event_id, tools.encode_body(event), secrets)
         except Exception:
-            # As a failed attempt, it does not hold up the events behind it.
+            # Count it as a failed attempt, so that it does not block later events.
             logger.exception("could not send event %s", event.event_id)
             attempt = Attempt(error="a fault in Sandkeeper; the server's log has the details")
         return after_attempt(delivery, attempt, tools.settings, tools.clock.now(), random.random())
@@ -158,7 +158,7 @@ class Courier:
     async def _replay(self, tenant: str) -> None:
         queue_batch = partial(self._queue_replay_batch, tenant)
         for event in await self._tools.database.write(queue_batch, Deadline.after(STORE_SECONDS)):
-            # An attempt from before the request must not pass for the redelivery.
+            # An attempt that began before the redelivery was asked for does not count as it.
             if flight := self._flights.pop(event.position, None):
                 flight.task.cancel()
 

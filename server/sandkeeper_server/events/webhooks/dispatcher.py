@@ -3,7 +3,7 @@
 import asyncio
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.events.duties import persist
+from sandkeeper_server.events.leased_jobs import keep_trying
 from sandkeeper_server.events.webhooks.courier import Courier, CourierTools
 from sandkeeper_server.store import deliveries, webhooks
 from sandkeeper_server.store.database import STORE_SECONDS
@@ -23,7 +23,7 @@ class Dispatcher:
             with self._tools.database.notifications.listening(deliveries.TOPIC, self._on_change):
                 while True:
                     self._may_have_missed.clear()
-                    await persist(self._wake_all, "finding webhooks", self._tools.clock)
+                    await keep_trying(self._wake_all, "finding webhooks", self._tools.clock)
                     await self._may_have_missed.wait()
         finally:
             await self._tasks.close()
@@ -39,12 +39,12 @@ class Dispatcher:
             return
         if webhook_uid not in self._couriers:
             self._couriers[webhook_uid] = Courier(webhook_uid, self._tools)
-            self._tasks.spawn(self._employ(webhook_uid), "webhook courier")
+            self._tasks.spawn(self._run_courier(webhook_uid), "webhook courier")
         self._couriers[webhook_uid].wake()
 
-    async def _employ(self, webhook_uid: str) -> None:
+    async def _run_courier(self, webhook_uid: str) -> None:
         courier = self._couriers[webhook_uid]
         # A wake-up may arrive just as the courier finds its queue empty.
         while courier.woken:
-            await persist(courier.run, "webhook delivery", self._tools.clock)
+            await keep_trying(courier.run, "webhook delivery", self._tools.clock)
         del self._couriers[webhook_uid]

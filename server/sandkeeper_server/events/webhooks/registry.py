@@ -25,7 +25,7 @@ from sandkeeper_server.store.notifications import notify
 from sandkeeper_server.store.vault import Vault
 from sandkeeper_server.store.webhooks import Webhook
 
-# A create whose answer was lost must be able to learn its secret, but not for ever.
+# For this long, repeating a create returns the secret again, in case the first answer was lost.
 _RETRY_SHOWS_SECRET_SECONDS = 300
 
 
@@ -116,7 +116,7 @@ class WebhookRegistry:
         return secret
 
     async def redeliver(self, tenant: str, webhook_id: str, after: int | None, deadline: Deadline) -> None:
-        """Stores the wish. The webhook's courier queues the events, however many they are."""
+        """Only records the request. The webhook's courier then queues the events, in batches."""
 
         def request_replay(connection: Connection) -> None:
             webhook = _begin_change(connection, tenant, webhook_id)

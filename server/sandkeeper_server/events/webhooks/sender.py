@@ -42,7 +42,7 @@ def parse_url(text: str) -> URL:
 
 
 def _require_sendable(url: URL, host: str) -> None:
-    """Raises the ValueError that every attempt would."""
+    """Raises ValueError for a URL that could never be sent to."""
     host.encode("idna")
     if host.replace(".", "").isdecimal():
         ip_address(host)
@@ -63,7 +63,7 @@ class Sender:
             resolver=self._resolver,
             socket_factory=self._rule.open_socket,
             keepalive_timeout=_IDLE_CONNECTION_SECONDS,
-            # Each webhook has a bound of its own. A shared one would let slow receivers delay the rest.
+            # Each courier limits its own requests. A shared limit would let slow receivers delay others.
             limit=0,
         )
         self._session = aiohttp.ClientSession(

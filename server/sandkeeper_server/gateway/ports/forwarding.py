@@ -125,6 +125,9 @@ def _request_head(visit: Visit) -> h11.Request:
 def _response_head(visit: Visit, answer: h11.Response) -> h11.Response:
     check_head(answer)
     headers = _end_to_end(answer)
+    empty = answer.status_code in (204, 304) or _header(answer, b"content-length") == b"0"
+    if not (_header(answer, b"content-type") or empty or visit.wants_websocket):
+        headers.append((b"Content-Type", b"application/octet-stream"))
     # After a declined upgrade, or with the request's body unread, what comes next may not be a request.
     if visit.wants_websocket or visit.visitor.state.their_state is h11.SEND_BODY:
         headers.append((b"Connection", b"close"))

@@ -1,4 +1,4 @@
-"""Background work that outlasts failures of the store, and that one replica at a time performs."""
+"""Background jobs that run on one replica at a time, and are tried again when they fail."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ _RETRY_SECONDS = 2
 _RELEASE_SECONDS = 1
 
 
-async def persist(work: Work, name: str, clock: Clock) -> None:
+async def keep_trying(work: Work, name: str, clock: Clock) -> None:
     """Run the work again until it returns."""
     while True:
         try:
@@ -33,8 +33,8 @@ async def persist(work: Work, name: str, clock: Clock) -> None:
         await clock.sleep(_RETRY_SECONDS)
 
 
-class Duty:
-    """Performs work while this server holds a lease, and cancels it before the lease can pass to another."""
+class LeasedJobs:
+    """Runs jobs while this server holds a lease, and cancels them before the lease can pass to another."""
 
     def __init__(self, name: str, database: Database, clock: Clock, lease_seconds: float) -> None:
         self._name = name
@@ -43,12 +43,12 @@ class Duty:
         self._lease_seconds = lease_seconds
         self._holder = uuid.uuid4().hex
 
-    async def perform(self, *jobs: Work) -> None:
+    async def run(self, *jobs: Work) -> None:
         """Runs until cancelled."""
         tasks = OwnedTasks()
         try:
             if not self._database.shared:
-                # There is nobody to wait for, so a server that was killed resumes at once.
+                # A lone server takes no lease, so after a crash it need not wait for its old one to end.
                 self._start(jobs, tasks)
                 await asyncio.Future()
             while True:
@@ -65,7 +65,7 @@ class Duty:
 
     def _start(self, jobs: tuple[Work, ...], tasks: OwnedTasks) -> None:
         for job in jobs:
-            tasks.spawn(persist(job, self._name, self._clock), self._name)
+            tasks.spawn(keep_trying(job, self._name, self._clock), self._name)
 
     async def _hold_lease(self, on_acquired: Callable[[], None]) -> None:
         """Returns if the lease is another's, and raises if it cannot be renewed in time."""
