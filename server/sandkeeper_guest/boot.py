@@ -7,6 +7,7 @@ import gc
 import os
 import sys
 
+from sandkeeper_guest import dispatch
 from sandkeeper_guest.config import Defaults
 from sandkeeper_guest.guest import Guest
 from sandkeeper_guest.runtime import links, loop
@@ -40,7 +41,7 @@ def main() -> None:
     else:
         listener = _listen(options["--listen"])
     guest = Guest(defaults, run_directory, options.get("--state-directory", STATE_DIRECTORY))
-    loop.run(links.serve(listener, guest.handle))
+    loop.run(links.serve(listener, lambda call: dispatch.handle(guest, call)))
 
 
 def _defaults(options: dict[str, str], assignments: list[str]) -> Defaults:

@@ -9,15 +9,15 @@ from sandkeeper_guest.runtime import users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from sandkeeper_guest.protocol.supervision import Configure
 
-PROXY_PORT = 61080  # Above the ports that the kernel hands out, and those that servers like.
+PROXY_PORT = 61080  # Above the kernel's range of ephemeral ports, and not a common choice of servers.
 
 _DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
 _PROXY_ENV = {
     "http_proxy": f"http://127.0.0.1:{PROXY_PORT}",
     "https_proxy": f"http://127.0.0.1:{PROXY_PORT}",
-    # Not socks5h://, at the sight of which httpx fails unless an optional package is installed.
+    # Not socks5h://, because httpx then fails unless an optional package is installed.
     "all_proxy": f"http://127.0.0.1:{PROXY_PORT}",
     "no_proxy": "localhost,127.0.0.1,::1",
 }
@@ -33,23 +33,23 @@ class Defaults:
 
 
 class Config:
-    def __init__(self, defaults: Defaults, args: dict[str, Any]) -> None:
-        self.sandbox_uid: str = args["sandbox_uid"]
-        self.instance_id: str = args["instance_id"]
-        self.generation: int = args["generation"]
-        self.main_command: list[str] = args["main_command"]
-        self.port: int | None = args["port"]
-        self.health_check: dict[str, Any] | None = args["health_check"]
-        self.workdir: str = os.path.normpath(os.path.join(defaults.workdir, args["workdir"]))
-        self._has_users: bool = args["users"]
-        self._env: dict[str, str] = defaults.env | args["env"]
+    def __init__(self, defaults: Defaults, op: Configure) -> None:
+        self.sandbox_uid = op.sandbox_uid
+        self.instance_id = op.instance_id
+        self.generation = op.generation
+        self.main_command = op.main_command
+        self.port = op.port
+        self.health_check = op.health_check
+        self.workdir = os.path.normpath(os.path.join(defaults.workdir, op.workdir))
+        self._has_users = op.users
+        self._env = defaults.env | op.env
         self.user = users.current()
-        self.user = self.find_user(args["user"] or defaults.user)
-        self.update(args)
+        self.user = self.find_user(op.user or defaults.user)
+        self.update(op)
 
-    def update(self, args: dict[str, Any]) -> None:
-        self.secret_env: dict[str, str] = args["secret_env"]
-        self.proxy: bool = args["proxy"]
+    def update(self, op: Configure) -> None:
+        self.secret_env = op.secret_env
+        self.proxy = op.proxy
         proxy_env = {
             spelling: value
             for name, value in _PROXY_ENV.items()
@@ -59,7 +59,7 @@ class Config:
         if self.proxy and "NODE_USE_ENV_PROXY" not in self._env:
             proxy_env["NODE_USE_ENV_PROXY"] = "1"
         self.live_env = proxy_env | self.secret_env
-        """What an update can change. Each command gets it afresh, over its environment; it is never saved."""
+        """The variables that an update can change. Each command gets the current ones; none is saved."""
 
     def environment(self, user: users.User) -> dict[str, str]:
         """The environment that a session or a program begins with, less `live_env`."""

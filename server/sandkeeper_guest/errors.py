@@ -1,6 +1,12 @@
 """How an op fails."""
 
+from __future__ import annotations
+
 import errno
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandkeeper_guest.protocol.values import StartFailure
 
 _SHORTAGES = {
     errno.ENOSPC: "DISK_FULL",
@@ -27,6 +33,22 @@ class Draining(GuestError):
 
     def __init__(self) -> None:
         super().__init__("DRAINING", "the sandbox is stopping")
+
+
+class CannotStart(Exception):
+    """A command's program or shell could not be started. That is the command's result, and no op fails."""
+
+    def __init__(self, message: str, kind: StartFailure = "OTHER") -> None:
+        super().__init__(message)
+        self.message = message
+        self.kind = kind
+
+
+def tilde_hint(*paths: str) -> str:
+    """What to add to an error about these paths, if the caller may have meant the home directory."""
+    if any(path.partition("/")[0] == "~" for path in paths):
+        return "; '~' is not expanded here, so write the home directory's full path"
+    return ""
 
 
 def shortage(error: BaseException) -> GuestError | None:

@@ -20,9 +20,13 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
+    from sandkeeper_guest.protocol.op import Struct
+
+    Header = Mapping[str, object] | Struct | None
+
 PROTOCOL = 1
 
-HELLO = 1  # {"protocol"}
+HELLO = 1  # {"protocol", "features" (from the guest)}
 OPEN = 2  # {"op", "args", "trace", "budget" (seconds or null), "expires" (the guest's clock, or null)}
 MESSAGE = 3
 END = 4
@@ -71,7 +75,7 @@ class Frame:
         return header
 
 
-def encode(kind: int, stream: int, header: Mapping[str, object] | None = None, body: bytes = b"") -> bytes:
+def encode(kind: int, stream: int, header: Header = None, body: bytes = b"") -> bytes:
     encoded = jsontext.dumps(header) if header else b""
     prefix = kind << 96 | stream << 64 | len(encoded) << 32 | len(body)
     return b"".join((prefix.to_bytes(PREFIX_BYTES, "big"), encoded, body))

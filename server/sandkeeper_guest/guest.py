@@ -1,16 +1,15 @@
-"""What every op is given: the parts of the guest, and the table that finds an op by its name."""
+"""What every op is given: the parts of the guest, and how they are started and shut down."""
 
 from __future__ import annotations
 
 import _socket
 import os
-import sys
 
 from sandkeeper_guest.activity import Activity
 from sandkeeper_guest.config import PROXY_PORT, Config, Defaults
-from sandkeeper_guest.errors import Draining, GuestError
+from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.log import Log
-from sandkeeper_guest.outbox import NOTICES_OWED, Outbox
+from sandkeeper_guest.outbox import Outbox
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.oom import OomWatch
 from sandkeeper_guest.runtime.processes import Processes
@@ -22,22 +21,13 @@ if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
     from typing import Any, TypeVar
 
-    from sandkeeper_guest.runtime.links import Call, Result
+    from sandkeeper_guest.protocol.supervision import Configure
 
     T = TypeVar("T")
-    Op = Callable[["Guest", Call], Awaitable[Result]]
 
-# By the prefix of an op's name. Each module has a dict `OPS`, and is imported on first use.
-_OP_MODULES = {
-    "guest": "sandkeeper_guest.ops",
-    "log": "sandkeeper_guest.ops",
-    "outbox": "sandkeeper_guest.ops",
-    "command": "sandkeeper_guest.commands.ops",
-    "session": "sandkeeper_guest.commands.ops",
-    "file": "sandkeeper_guest.files.ops",
-    "tunnel": "sandkeeper_guest.tunnels",
-}
 _HOOK_PATIENCE = 5.0
+# A shell needs milliseconds to report its state. However short the grace period is, it gets this long.
+_LEAST_PREPARATION = 1.0
 
 
 class Guest:
@@ -55,38 +45,32 @@ class Guest:
         self.oom = OomWatch()
         self.activity = Activity()
         self.before_shutdown: list[Callable[[], Awaitable[object]]] = []
-        """Called when a stop begins, before any process is signalled."""
+        """Awaited when a stop begins, before any process is signalled."""
         self.after_shutdown: list[Callable[[], Awaitable[object]]] = []
         """Awaited once every process has ended, to save state. The guest may be put back to work later."""
         self.proxy_listener: _socket.socket | None = None
-        """Non-blocking, and there for as long as the proxy is on. Connections wait in it for a server."""
+        """Set while the proxy is on. Connections wait in its backlog until a server accepts them."""
         self._defaults = defaults
-        self._configured = False
+        self.configured = False
         self._parts: dict[object, Any] = {}
         self._shutdown: loop.Task[None] | None = None
-        self._announced: loop.Task[None]
+        self._prepared: loop.Future[None] = loop.Future()
 
     def part(self, make: Callable[[Guest], T]) -> T:
-        """The one `make(guest)`, made on first use: where a module of ops keeps its state."""
+        """Where a module of ops keeps its state: `make(guest)` is called once, and its result is kept."""
         if make not in self._parts:
             self._parts[make] = make(self)
         part: T = self._parts[make]
         return part
 
-    async def handle(self, call: Call) -> Result:
-        op = _find_op(call.op)
-        if not self._configured and call.op != "guest.configure":
-            raise Draining
-        return await op(self, call)
-
-    def configure(self, args: dict[str, Any]) -> None:
-        """The first call sets the sandbox going. Later ones change only its secrets and its proxy."""
-        if self._configured:
-            if args["instance_id"] != self.config.instance_id:
+    def configure(self, op: Configure) -> None:
+        """The first call starts the main command. Later ones change only its secrets and its proxy."""
+        if self.configured:
+            if op.instance_id != self.config.instance_id:
                 raise GuestError("INSTANCE_CHANGED", "the guest belongs to another instance")
-            self.config.update(args)
+            self.config.update(op)
         else:
-            self.config = config = Config(self._defaults, args)
+            self.config = config = Config(self._defaults, op)
             _make_workdir(config)
             self.state.claim(config.sandbox_uid)
             self.log = Log(self.state, config.generation)
@@ -94,26 +78,25 @@ class Guest:
             self.workload = Workload(config, self.processes, self.log, self.outbox)
             self.workload.start()
             self.activity.touch()
-            self._configured = True
-            if self.state.read(NOTICES_OWED, 1):
-                from sandkeeper_guest.commands.sessions import Sessions
-
-                self.part(Sessions)
+            self.configured = True
         self.log.redactor.set_sandbox_secrets(self.config.secret_env.values())
         self._switch_proxy(self.config.proxy)
 
     async def shut_down(self, grace: float) -> None:
-        """End every process and save all state. It goes on if its caller leaves, and callers share it.
+        """End every process and save all state. The work goes on if its caller leaves.
 
-        The first grace period to run out holds for all.
+        Several callers share one shutdown, and processes are killed when the first grace period runs out.
         """
         self.activity.drain(None)
         if self._shutdown is None:
             self.workload.expect_exit()
-            self._announced = loop.spawn(_run_hooks(self.before_shutdown))
+            prepared: loop.Future[None] = loop.Future()
+            self._prepared = prepared
+            loop.spawn(_run_hooks(self.before_shutdown)).when_done(lambda: prepared.resolve(None))
             self._shutdown = loop.spawn(self._end_work(grace))
-        shutdown = self._shutdown
-        await self._announced
+        shutdown, prepared = self._shutdown, self._prepared
+        loop.call_later(max(grace, _LEAST_PREPARATION), lambda: prepared.resolve(None))
+        await prepared
         try:
             with loop.timeout(grace):
                 await shutdown
@@ -147,7 +130,7 @@ class Guest:
             self.proxy_listener = None
 
     async def _end_work(self, grace: float) -> None:
-        await self._announced
+        await self._prepared
         await self.processes.end_all(grace)
         await _run_hooks([self.workload.finish, *self.after_shutdown])
         self.log.save()
@@ -164,17 +147,6 @@ async def _run_hooks(hooks: list[Callable[[], Awaitable[object]]]) -> None:
             loop.report(error)
 
 
-def _find_op(name: str) -> Op:
-    op: Op | None = None
-    if module := _OP_MODULES.get(name.partition(".")[0]):
-        if module not in sys.modules:
-            __import__(module)
-        op = sys.modules[module].OPS.get(name)
-    if op is None:
-        raise GuestError("UNKNOWN_OP", f"this guest has no op {name!r}")
-    return op
-
-
 def _make_workdir(config: Config) -> None:
     """A missing workdir is made, and belongs to the sandbox's user."""
     try:
@@ -183,7 +155,7 @@ def _make_workdir(config: Config) -> None:
             if not config.user.is_guest:
                 os.chown(config.workdir, config.user.uid, config.user.gid)
     except OSError as error:
-        # A sandbox that has replaced its own workdir must still wake, to be mended.
+        # If a command has put a file in its place, the sandbox must still start, so that it can be fixed.
         if not os.path.lexists(config.workdir):
             message = f"spec.workdir: cannot make {config.workdir!r}: {error.strerror}"
             raise GuestError("INVALID_ARGUMENT", message, field="spec.workdir") from None

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import _json
 
+from sandkeeper_guest.protocol.op import Struct
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, NoReturn
 
 
-def _refuse(value: object) -> None:
+def _refuse(value: object) -> NoReturn:
     raise ValueError(f"a {type(value).__name__} that JSON cannot hold")
+
+
+def _fields(value: object) -> object:
+    return vars(value) if isinstance(value, Struct) else _refuse(value)
 
 
 class _Dialect:
@@ -24,7 +30,7 @@ class _Dialect:
 _codec: Any = _json
 _scan = _codec.make_scanner(_Dialect)
 _encode = _codec.make_encoder(
-    None, _refuse, _json.encode_basestring_ascii, None, ":", ",", False, False, False
+    None, _fields, _json.encode_basestring_ascii, None, ":", ",", False, False, False
 )
 
 

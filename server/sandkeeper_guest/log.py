@@ -10,6 +10,7 @@ from time import time
 
 from sandkeeper_guest import frames
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.protocol.supervision import LogProgress
 from sandkeeper_guest.redaction import Redactor
 from sandkeeper_guest.ring import Ring, batch
 from sandkeeper_guest.runtime import loop
@@ -76,18 +77,18 @@ class Log:
             raise GuestError("CURSOR_EXPIRED", "cursor: the log has dropped what follows it; ask for a tail")
         # Without following, the answer is the log as it is now, however fast it grows.
         records = self._ring.after(after)
-        await call.send({"after": after})
+        await call.send(LogProgress(after=after))
         while records or follow:
             if records:
                 after, body = batch(records)
                 records = [record for record in records if record[0] > after]
                 await call.send(None, body)
                 continue
-            # Records are picked only once they can be sent, so a stalled reader pins none.
+            # Records are fetched only when they can be sent, so a stalled reader keeps none in memory.
             await call.writable()
             if after < self._ring.dropped_through:
                 after = self._ring.dropped_through
-                await call.send({"skipped_to": after, "time": time()})
+                await call.send(LogProgress(skipped_to=after, time=time()))
             elif not (records := self._ring.after(after)):
                 await self._ring.grown.wait()
 
@@ -123,7 +124,7 @@ class LogWriter:
             self.write(b"\n")
 
     def _cut_line(self) -> None:
-        """Log the line so far, but for an end that could be half a secret or half a character."""
+        """Log the line so far. An end that could be half a secret or half a character waits for more."""
         self._stop_timer()
         text = self._log.redactor.redact(self._unfinished)
         end = _whole_characters(text, self._log.redactor.safe_length(text))

@@ -1,47 +1,107 @@
-"""The ops by which a server supervises the sandbox."""
+"""The handlers of the ops by which a server supervises the sandbox."""
 
 from __future__ import annotations
 
 import gc
 from time import monotonic
 
+from sandkeeper_guest.outbox import NOTICES_OWED
+from sandkeeper_guest.protocol import supervision as ops
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from sandkeeper_guest.guest import Guest, Op
-    from sandkeeper_guest.runtime.links import Call, Result
+    from sandkeeper_guest.guest import Guest
+    from sandkeeper_guest.runtime.links import Call
 
 
-async def configure(guest: Guest, call: Call) -> Result:
-    guest.configure(call.args)
-    return await status(guest, call)
+@ops.Configure.handler
+async def configure(guest: Guest, call: Call, op: ops.Configure) -> ops.GuestStatus:
+    is_first = not guest.configured
+    guest.configure(op)
+    if is_first and guest.state.read(NOTICES_OWED, 1):
+        _load_sessions(guest)  # That reports the background commands which the last instance lost.
+    return _status(guest)
 
 
-async def status(guest: Guest, call: Call) -> Result:
-    activity, workload = guest.activity, guest.workload
-    return {
-        "idle_seconds": activity.idle_seconds,
-        "busy": activity.holds > 0,
-        "followers": activity.followers,
-        "draining": activity.draining,
-        "health": workload.health,
-        "main_exit": workload.exit,
-        "outbox_position": guest.outbox.position,
-        "clock": monotonic(),
-    }
+@ops.GetStatus.handler
+async def get_status(guest: Guest, call: Call, op: ops.GetStatus) -> ops.GuestStatus:
+    return _status(guest)
 
 
-async def wait_ready(guest: Guest, call: Call) -> Result:
+@ops.WaitReady.handler
+async def wait_ready(guest: Guest, call: Call, op: ops.WaitReady) -> ops.GuestStatus:
     await guest.workload.settled()
-    loop.call_soon(lambda: _expect_commands(guest))
-    return await status(guest, call)
+    if not guest.activity.draining:
+        # A first command usually follows. What runs it loads while the server is recording the start.
+        loop.call_soon(lambda: _load_sessions(guest))
+    return _status(guest)
 
 
-def _expect_commands(guest: Guest) -> None:
-    """While the server records the start and its caller sends a first command, load what will run that."""
-    if guest.activity.draining:
-        return
+@ops.CheckHealth.handler
+async def check_health(guest: Guest, call: Call, op: ops.CheckHealth) -> ops.Health:
+    return await guest.workload.check()
+
+
+@ops.Drain.handler
+async def drain(guest: Guest, call: Call, op: ops.Drain) -> ops.GuestStatus:
+    guest.activity.drain(op.if_idle_for)
+    return _status(guest)
+
+
+@ops.Undrain.handler
+async def undrain(guest: Guest, call: Call, op: ops.Undrain) -> None:
+    await guest.resume()
+
+
+@ops.Shutdown.handler
+async def shutdown(guest: Guest, call: Call, op: ops.Shutdown) -> ops.GuestStatus:
+    await guest.shut_down(op.grace)
+    return _status(guest)
+
+
+@ops.ReadLog.handler
+async def read_log(guest: Guest, call: Call, op: ops.ReadLog) -> None:
+    follower = guest.activity.follow() if op.follow else None
+    try:
+        await guest.log.send(call, op.after, op.tail, op.follow)
+    finally:
+        if follower is not None:
+            follower.release()
+
+
+@ops.AppendLog.handler
+async def append_log(guest: Guest, call: Call, op: ops.AppendLog) -> None:
+    for line in op.lines:
+        guest.log.note(line)
+
+
+@ops.ReadOutbox.handler
+async def read_outbox(guest: Guest, call: Call, op: ops.ReadOutbox) -> None:
+    await guest.outbox.send(call, op.after, op.follow)
+
+
+@ops.Acknowledge.handler
+async def acknowledge(guest: Guest, call: Call, op: ops.Acknowledge) -> None:
+    guest.outbox.acknowledge(op.position)
+
+
+def _status(guest: Guest) -> ops.GuestStatus:
+    status = ops.GuestStatus(
+        idle_seconds=guest.activity.idle_seconds,
+        followers=guest.activity.followers,
+        draining=guest.activity.draining,
+        health=guest.workload.health,
+        main_exit=guest.workload.exit,
+        clock=monotonic(),
+    )
+    # A replica that runs the first release requires these two fields, though it never reads them.
+    vars(status).update(busy=False, outbox_position=0)
+    return status
+
+
+def _load_sessions(guest: Guest) -> None:
+    """Imports make no garbage, so the collector is paused, and then told to skip what they made."""
     gc.disable()
     try:
         from sandkeeper_guest.commands import ops, sessions  # noqa: F401
@@ -50,59 +110,3 @@ def _expect_commands(guest: Guest) -> None:
     finally:
         gc.freeze()
         gc.enable()
-
-
-async def check_health(guest: Guest, call: Call) -> Result:
-    return await guest.workload.check()
-
-
-async def drain(guest: Guest, call: Call) -> Result:
-    guest.activity.drain(call.args["if_idle_for"])
-    return await status(guest, call)
-
-
-async def undrain(guest: Guest, call: Call) -> None:
-    await guest.resume()
-
-
-async def shutdown(guest: Guest, call: Call) -> Result:
-    await guest.shut_down(call.args["grace"])
-    return await status(guest, call)
-
-
-async def read_log(guest: Guest, call: Call) -> None:
-    after, tail, follow = call.args["after"], call.args["tail"], call.args["follow"]
-    follower = guest.activity.follow() if follow else None
-    try:
-        await guest.log.send(call, after, tail, follow)
-    finally:
-        if follower is not None:
-            follower.release()
-
-
-async def append_log(guest: Guest, call: Call) -> None:
-    for line in call.args["lines"]:
-        guest.log.note(line)
-
-
-async def read_outbox(guest: Guest, call: Call) -> None:
-    await guest.outbox.send(call, call.args["after"], call.args["follow"])
-
-
-async def acknowledge(guest: Guest, call: Call) -> None:
-    guest.outbox.acknowledge(call.args["position"])
-
-
-OPS: dict[str, Op] = {
-    "guest.configure": configure,
-    "guest.status": status,
-    "guest.wait_ready": wait_ready,
-    "guest.check_health": check_health,
-    "guest.drain": drain,
-    "guest.undrain": undrain,
-    "guest.shutdown": shutdown,
-    "log.read": read_log,
-    "log.append": append_log,
-    "outbox.read": read_outbox,
-    "outbox.acknowledge": acknowledge,
-}

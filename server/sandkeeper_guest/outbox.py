@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sandkeeper_guest.storage import StateDirectory
 
 NOTICES_OWED = "notices-owed"
-"""A kept file that exists while background commands may end without their notices."""
+"""A file that exists while background commands run, so that the next instance knows if a crash lost any."""
 
 # About 10,000 notices. With no server no new work arrives, so far fewer than that can pile up.
 _CAPACITY = 4 << 20
@@ -25,10 +25,6 @@ class Outbox:
     def __init__(self, state: StateDirectory, instance_id: str, generation: int) -> None:
         self._instance_id = instance_id
         self._ring = Ring(state, "outbox", generation, _CAPACITY)
-
-    @property
-    def position(self) -> int:
-        return self._ring.position
 
     def append(self, kind: str, trace_id: str = "", **data: object) -> None:
         """The notice is in the sandbox's files when this returns. `data` is small, and holds no secret."""

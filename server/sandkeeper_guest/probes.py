@@ -82,7 +82,7 @@ async def _get(fd: int, port: int, path: str) -> str:
     return "" if 200 <= int(words[1]) < 400 else f"status {int(words[1])}"
 
 
-async def _run(argv: list[str], config: Config, processes: Processes) -> str:
+async def _run(argv: tuple[str, ...], config: Config, processes: Processes) -> str:
     source, sink = os.pipe()
     output = b""
 

@@ -1,8 +1,4 @@
-"""The `tunnel.*` ops, each of which joins its stream to one TCP connection on the sandbox's loopback.
-
-The first message says that the connection is there. After it, messages carry bytes both ways, and an empty
-one is the end of its direction. The op returns once both directions have ended.
-"""
+"""The handlers of the `tunnel.*` ops, each of which carries one TCP connection on the sandbox's loopback."""
 
 from __future__ import annotations
 
@@ -12,13 +8,14 @@ from time import monotonic
 
 from sandkeeper_guest import frames
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.protocol.tunnels import Accept, Connect
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from sandkeeper_guest.guest import Guest, Op
+    from sandkeeper_guest.guest import Guest
     from sandkeeper_guest.runtime.links import Call
 
 # As bytes, because text would import the IDNA codec. A server bound to "localhost" may have either.
@@ -27,16 +24,18 @@ _WAKING_SECONDS = 15
 _RETRY_SECONDS = 0.025
 
 
-async def connect(guest: Guest, call: Call) -> None:
-    """To a port. Traffic is activity; with `keep_awake`, so is the connection while it is silent."""
+@Connect.handler
+async def connect(guest: Guest, call: Call, op: Connect) -> None:
+    """Traffic counts as activity. With `keep_awake`, a silent connection does too."""
     with guest.activity.hold() as hold:
-        connection = await _connect_when_listening(guest, call.args["port"])
-        if not call.args["keep_awake"]:
+        connection = await _connect_when_listening(guest, op.port)
+        if not op.keep_awake:
             hold.release()
         await _carry(call, connection, guest.activity.touch)
 
 
-async def accept(guest: Guest, call: Call) -> None:
+@Accept.handler
+async def accept(guest: Guest, call: Call, op: Accept) -> None:
     """The next connection to the proxy's port. It is not activity: a daemon could keep the sandbox up."""
     while (listener := guest.proxy_listener) is not None:
         await loop.readable(listener.fileno())
@@ -110,6 +109,3 @@ async def _carry(call: Call, connection: _socket.socket, on_traffic: Callable[[]
     finally:
         receiving.cancel()
         loop.close(connection.detach())
-
-
-OPS: dict[str, Op] = {"tunnel.connect": connect, "tunnel.accept": accept}

@@ -6,15 +6,15 @@ import os
 from time import monotonic, time
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.protocol.supervision import Health, MainExit
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from sandkeeper_guest.config import Config
     from sandkeeper_guest.log import Log, LogWriter
     from sandkeeper_guest.outbox import Outbox
+    from sandkeeper_guest.protocol.supervision import HealthCheck
     from sandkeeper_guest.runtime.processes import Process, Processes
 
 # Until the first pass, checks come quickly and then ever more slowly, so that a create returns early.
@@ -25,7 +25,7 @@ _LONGEST_RETRY = 0.5
 class Workload:
     def __init__(self, config: Config, processes: Processes, log: Log, outbox: Outbox) -> None:
         self.health = _health(False, "not checked yet")
-        self.exit: dict[str, Any] | None = None
+        self.exit: MainExit | None = None
         """How the main command ended, unless a stop ended it."""
         self._config = config
         self._processes = processes
@@ -61,10 +61,10 @@ class Workload:
         while not (self._ready or self._stopping or self.exit):
             await self._changed.wait()
 
-    async def check(self) -> dict[str, object]:
+    async def check(self) -> Health:
         """Check now. The answer does not count towards the failure threshold."""
         if self.exit is not None or self._config.health_check is None:
-            return self.health | {"time": time()}
+            return _health(self.health.healthy, self.health.detail)
         from sandkeeper_guest.probes import probe
 
         problem = await probe(self._config, self._processes)
@@ -76,26 +76,24 @@ class Workload:
         elif not self._stopping:
             self._monitor = loop.spawn(self._watch_health(self._config.health_check))
 
-    async def _watch_health(self, check: dict[str, Any]) -> None:
+    async def _watch_health(self, check: HealthCheck) -> None:
         retry = _FIRST_RETRY
-        while not (result := await self.check())["healthy"] and not self._ready:
+        while not (result := await self.check()).healthy and not self._ready:
             self.health = result
             await loop.sleep(min(retry, check["interval"]))
             retry = min(retry * 1.5, _LONGEST_RETRY)
         failures = 0
         while True:
-            failures = 0 if result["healthy"] else failures + 1
+            failures = 0 if result.healthy else failures + 1
             if failures == 0 or failures >= check["failure_threshold"]:
                 self._set_health(result)
             await loop.sleep(check["interval"])
             result = await self.check()
 
-    def _set_health(self, health: dict[str, Any]) -> None:
-        if self._ready and health["healthy"] != self.health["healthy"]:
-            self._log.note(
-                f"health check failed: {health['detail']}" if health["detail"] else "healthy again"
-            )
-            self._outbox.append("health_changed", **health)
+    def _set_health(self, health: Health) -> None:
+        if self._ready and health.healthy != self.health.healthy:
+            self._log.note(f"health check failed: {health.detail}" if health.detail else "healthy again")
+            self._outbox.append("health_changed", **vars(health))
         self.health = health
         self._ready = True
         self._changed.notify()
@@ -125,9 +123,7 @@ class Workload:
             for number, stream in ((1, "stdout"), (2, "stderr")):
                 source, fds[number] = os.pipe()
                 outputs.append(_Output(source, self._log.writer("main", stream)))
-                if not config.user.is_guest:
-                    # Or the user could not open /dev/stdout.
-                    os.fchown(source, config.user.uid, config.user.gid)
+                config.user.take_ownership(source)
             env = config.environment(config.user) | config.live_env
             return self._processes.spawn(
                 config.main_command, env=env, cwd=config.workdir, user=config.user, fds=fds
@@ -146,15 +142,11 @@ class Workload:
         if self._monitor is not None:
             self._monitor.cancel()
         self.health = _health(False, detail)
-        self.exit = {
-            "exit_code": 128 - code if code < 0 else code,
-            "signal": max(0, -code),
-            "detail": detail,
-            "time": time(),
-        }
+        exit_code = 128 - code if code < 0 else code
+        self.exit = MainExit(exit_code=exit_code, signal=max(0, -code), detail=detail, time=time())
         self._log.note(detail)
         self._log.save()
-        self._outbox.append("main_exited", **self.exit)
+        self._outbox.append("main_exited", **vars(self.exit))
         self._changed.notify()
 
 
@@ -186,5 +178,5 @@ class _Output:
             self._fd = None
 
 
-def _health(healthy: bool, detail: str) -> dict[str, object]:
-    return {"healthy": healthy, "detail": detail, "time": time()}
+def _health(healthy: bool, detail: str) -> Health:
+    return Health(healthy=healthy, detail=detail, time=time())

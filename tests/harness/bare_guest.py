@@ -1,7 +1,7 @@
 """A real guest under plain bubblewrap, with no server and no provider.
 
     async with BareGuest(tmp_path) as bare:
-        reply = await bare.guest.link.call("guest.status", None, Deadline.after(30))
+        status = await bare.guest.status(Deadline.after(30))
 
 The guest has its own PID and network namespaces. `directory` keeps its files, so a second `start` is a wake.
 """

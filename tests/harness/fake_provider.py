@@ -4,9 +4,10 @@ import asyncio
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
+from sandkeeper_guest.protocol.supervision import GuestStatus, Health, MainExit
 from sandkeeper_server.errors import Reason, SandkeeperError
 from sandkeeper_server.link.replies import GuestDraining, LinkLost
-from sandkeeper_server.link.reports import GuestStatus, Health, LogEntry, LogSource, MainExit, Notice
+from sandkeeper_server.link.reports import LogEntry, LogSource, Notice
 from sandkeeper_server.providers.contract import (
     Capabilities,
     InstanceInfo,
@@ -90,14 +91,12 @@ class FakeInstance:
     def status(self):
         return GuestStatus(
             idle_seconds=0 if self.holds else self.clock.now() - self.last_activity,
-            busy=self.holds > 0,
             followers=self.followers,
             draining=self.draining,
             health=Health(
                 healthy=self.healthy, detail="" if self.healthy else "refused", time=self.clock.now()
             ),
             main_exit=self.main_exit,
-            outbox_position=0,
         )
 
 

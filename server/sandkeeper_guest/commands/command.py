@@ -1,4 +1,4 @@
-"""One command, from its acceptance to its result. What runs it is in `session` and `program`."""
+"""One command, from its acceptance to its result. `shell_script` or `program` runs it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from time import monotonic
 
 from sandkeeper_guest.commands.output import Output
 from sandkeeper_guest.commands.spool import STDERR
+from sandkeeper_guest.protocol.commands import CommandRecord, CommandResult
 from sandkeeper_guest.protocol.limits import MIB, SPOOL_BYTES
 from sandkeeper_guest.runtime import loop
 
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
 
     from sandkeeper_guest.commands.spool import Spool
     from sandkeeper_guest.commands.stdin import Stdin
+    from sandkeeper_guest.errors import CannotStart
     from sandkeeper_guest.log import Log
+    from sandkeeper_guest.protocol.commands import NewCommand
+    from sandkeeper_guest.protocol.values import Outcome
     from sandkeeper_guest.runtime.descendants import Descendants
     from sandkeeper_guest.runtime.users import User
 
@@ -29,35 +33,20 @@ _FIRST_READ_DELAY = 0.002
 _SUBSTITUTION_PATIENCE = 1.0
 
 
-class CannotStart(Exception):
-    def __init__(self, message: str, kind: str = "OTHER") -> None:
-        """`kind` is a StartFailure of the API."""
-        super().__init__(message)
-        self.message = message
-        self.kind = kind
-
-
 class Request:
     """What to run. It holds secrets, and is dropped when the command ends."""
 
-    __slots__ = ("argv", "cwd", "env", "script", "secrets", "size", "terminal", "timeout", "user")
-
-    def __init__(self, args: dict[str, Any], script: bytes, user: User, size: int) -> None:
+    def __init__(self, op: NewCommand[Any], script: bytes, user: User) -> None:
+        self.op = op
         self.script = script
-        self.argv: list[str] = args["argv"]
-        self.env: dict[str, str] = args["env"] | args["secret_env"]
-        self.secrets: list[str] = list(args["secret_env"].values())
-        self.cwd: str = args["cwd"]
-        self.timeout: float = args["timeout"]
-        self.terminal: list[int] | None = args["terminal"]
+        self.env = op.env | op.secret_env
         self.user = user
-        self.size = size
 
 
 class Command:
     def __init__(self, record: dict[str, Any], spool: Spool, stdin: Stdin) -> None:
         self.record = record
-        """What is stored of it, and told to the server. Its "result" is None until it ends."""
+        """What is stored of it. Its "result" is None until it ends."""
         self.id: str = record["id"]
         self.tag: int = record["tag"]
         self.spool = spool
@@ -73,12 +62,13 @@ class Command:
         self.started = False
         """Its program is running, or has run."""
         self.callers = 0
-        self.ending = ""
+        self.ending: Outcome | None = None
         """The outcome, once it has been decided to end the command."""
         self._ending_signal: int = signal.SIGTERM
         self._woken: loop.Future[None] = loop.Future()
         self._outputs: list[Output] = []
-        self._marks: dict[object, int] = {}
+        self._pause_at: dict[object, int] = {}
+        """For each reader, the offset at which output pauses. The key None is a reader whose link closed."""
         self._paused = False
         self._spool_users = 1
         self._start_time = 0.0
@@ -89,20 +79,37 @@ class Command:
     def finished(self) -> bool:
         return self.record["result"] is not None
 
-    def describe(self) -> dict[str, Any]:
-        running = self.descendants is not None
-        return self.record | {"running": running, "output_bytes": self.spool.total}
+    @property
+    def result(self) -> CommandResult | None:
+        return CommandResult(**self.record["result"]) if self.finished else None
 
-    async def wait(self) -> None:
-        while not self.finished:
+    def describe(self) -> CommandRecord:
+        return CommandRecord(
+            id=self.id,
+            session_id=self.record["session_id"],
+            instance_id=self.record["instance_id"],
+            summary=self.record["summary"],
+            create_time=self.record["create_time"],
+            running=self.descendants is not None,
+            result=self.result,
+            output_bytes=self.spool.total,
+        )
+
+    async def wait(self) -> CommandResult:
+        while (result := self.result) is None:
+            await self.changed.wait()
+        return result
+
+    async def wait_until_started(self) -> None:
+        while not (self.started or self.finished):
             await self.changed.wait()
 
-    def stop(self, outcome: str) -> None:
+    def stop(self, outcome: Outcome) -> None:
         """End it with its descendants, or see that it never starts. The first outcome stands."""
         self.expect_end(outcome)
         self._woken.resolve(None)
 
-    def expect_end(self, outcome: str) -> None:
+    def expect_end(self, outcome: Outcome) -> None:
         """As `stop`, where somebody else ends the processes."""
         self.ending = self.ending or outcome
         if self.descendants is None:
@@ -116,7 +123,7 @@ class Command:
         """Call it before `read_from`. A quick command's output is then read once, at its end, and does not
         wake the guest for each write and close."""
         self._paused = True
-        self._first_read = loop.call_later(_FIRST_READ_DELAY, self._regulate)
+        self._first_read = loop.call_later(_FIRST_READ_DELAY, self._pause_or_resume)
 
     def release_outputs(self) -> None:
         for output in self._outputs:
@@ -146,7 +153,7 @@ class Command:
             self._ending_signal = signal.SIGKILL
 
     async def await_substitutions(self, script: bytes) -> None:
-        """Bash does not wait for a `>(tee log)`, whose output its caller expects all the same."""
+        """Bash does not wait for `>(tee log)` to finish, but the caller expects its output."""
         if b">(" in script:
             try:
                 with loop.timeout(_SUBSTITUTION_PATIENCE):
@@ -155,16 +162,17 @@ class Command:
             except TimeoutError:
                 pass
 
-    def conclude(self, code: int, *, oom_killed: bool = False, shell_restarted: bool = False) -> None:
-        """`code` is an exit code, or minus a signal."""
+    def conclude(self, code: int, *, oom_killed: bool = False, shell_restarted: bool = False) -> int:
+        """`code` is an exit code, or minus a signal. Returns the exit code that the caller is told."""
         number = max(0, -code)
         if self.ending:
             number = signal.SIGKILL if number == signal.SIGKILL else self._ending_signal
         exit_code = 128 + number if number else code
-        outcome = self.ending or ("SIGNALED" if number else "EXITED")
+        outcome: Outcome = self.ending or ("SIGNALED" if number else "EXITED")
         if exit_code and not self.ending and oom_killed:
             outcome = "OUT_OF_MEMORY"
         self._finish(outcome, exit_code, signal=number, shell_restarted=shell_restarted)
+        return exit_code
 
     def fail_to_start(self, failure: CannotStart) -> None:
         exit_code = {"NOT_FOUND": 127, "BAD_CWD": 1}.get(failure.kind, 126)
@@ -174,7 +182,7 @@ class Command:
         self._finish("LOST", None)
 
     def keep_output(self) -> None:
-        """Each call needs a `discard_output`, as does the command's creation. The last closes the spool."""
+        """Count one more user of the spool. It begins with one, and closes at the last `discard_output`."""
         self._spool_users += 1
 
     def discard_output(self) -> None:
@@ -184,21 +192,22 @@ class Command:
 
     def hold_for(self, reader: object, offset: int) -> None:
         """Slow the command so that it stays just ahead of `reader`, which has had all before `offset`."""
-        self._marks.pop(None, None)
-        self._marks[reader] = offset + _AHEAD_OF_READER
-        self._regulate()
+        self._pause_at.pop(None, None)
+        self._pause_at[reader] = offset + _AHEAD_OF_READER
+        self._pause_or_resume()
 
     def let_go(self, reader: object, *, may_return: bool) -> None:
-        mark = self._marks.pop(reader, None)
-        if may_return and mark is not None and not self._marks and not self.finished:
-            self._marks[None] = mark = mark + _AHEAD_OF_ABSENT_READER
+        """Stop waiting for `reader`. If it `may_return`, what it has not read is kept for a while."""
+        offset = self._pause_at.pop(reader, None)
+        if may_return and offset is not None and not self._pause_at and not self.finished:
+            self._pause_at[None] = offset = offset + _AHEAD_OF_ABSENT_READER
 
             def give_up() -> None:
-                if self._marks.get(None) == mark:
+                if self._pause_at.get(None) == offset:
                     self.let_go(None, may_return=False)
 
             loop.call_later(_ABSENT_READER_PATIENCE, give_up)
-        self._regulate()
+        self._pause_or_resume()
 
     def _take(self, stream: int, data: bytes) -> None:
         if self.output_filter is not None and stream == STDERR:
@@ -206,27 +215,29 @@ class Command:
         if data:
             self.spool.append(stream, data)
             self.changed.notify()
-            if self._marks:
-                self._regulate()
+            if self._pause_at:
+                self._pause_or_resume()
 
-    def _regulate(self) -> None:
-        paused = bool(self._marks) and self.spool.total >= min(self._marks.values())
+    def _pause_or_resume(self) -> None:
+        paused = bool(self._pause_at) and self.spool.total >= min(self._pause_at.values())
         if paused != self._paused:
             self._paused = paused
             for output in self._outputs:
                 output.set_paused(paused)
 
-    def _finish(self, outcome: str, exit_code: int | None, **details: object) -> None:
+    def _finish(self, outcome: Outcome, exit_code: int | None, **details: Any) -> None:
         if self.finished:
             return
-        self._marks.clear()
+        self._pause_at.clear()
         self.release_outputs()
         self.stdin.end()
         for timer in (self._timer, self._first_read):
             if timer is not None:
                 timer.cancel()
         duration = monotonic() - self._start_time if self._start_time else 0.0
-        self.record["result"] = {"outcome": outcome, "exit_code": exit_code, "duration": duration, **details}
+        self.record["result"] = vars(
+            CommandResult(outcome=outcome, exit_code=exit_code, duration=duration, **details)
+        )
         self.record["stdin_bytes"] = self.stdin.taken
         self.descendants = None
         self.changed.notify()

@@ -11,6 +11,7 @@ from sandkeeper_guest.commands.stdin import Stdin
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.outbox import NOTICES_OWED
 from sandkeeper_guest.protocol import limits
+from sandkeeper_guest.protocol.commands import Exec, NewCommand, StartCommand
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.descendants import make_tag
 
@@ -67,23 +68,23 @@ class Commands:
         found = [command for _, command_id in matching[:size] if (command := self.find(command_id))]
         return found, matching[size - 1][0] if len(matching) > size else 0
 
-    def accept(self, session: Session, call: Call, *, background: bool, spool_bytes: int) -> Command:
+    def accept(self, session: Session, op: NewCommand[Any], call: Call) -> Command:
         """Raises only before anything has been started or recorded."""
-        guest, args = self._guest, call.args
-        script, stdin = call.body[: args["script_bytes"]], call.body[args["script_bytes"] :]
-        size = len(call.body) + sum(map(len, args["argv"]))
-        request = Request(args, script, session.user(args["user"]), size)
-        queued = not (background or request.argv or request.terminal)
+        guest, background = self._guest, isinstance(op, StartCommand)
+        script, stdin = call.body[: op.script_bytes], call.body[op.script_bytes :]
+        size = len(call.body) + sum(map(len, op.argv))
+        request = Request(op, script, session.user(op.user))
+        queued = not (background or op.argv or op.terminal or op.own_shell)
         self._check_room(size)
         if queued:
             session.check_room()
         guest.activity.admit()
-        hold = None if args["daemon"] else guest.activity.hold()
-        guest.log.redactor.add(request.secrets)
+        hold = None if op.daemon else guest.activity.hold()
+        guest.log.redactor.add(op.secret_env.values())
         command = Command(
-            self._new_record(session, call, request, background),
-            Spool(spool_bytes, guest.state.path),
-            Stdin(stdin, keep_open=args["open_stdin"] or bool(request.terminal)),
+            self._new_record(session, op, script, call.trace_id),
+            Spool(limits.MAX_OUTPUT_BYTES if isinstance(op, Exec) else limits.SPOOL_BYTES, guest.state.path),
+            Stdin(stdin, keep_open=op.open_stdin or bool(op.terminal)),
         )
 
         def retire() -> None:
@@ -94,7 +95,7 @@ class Commands:
 
         def on_finish() -> None:
             session.withdraw(command)
-            # Its callers, who have just been woken, get their answer first.
+            # Recording it is put off, so that the calls that wait for the command are answered first.
             loop.call_soon(retire)
 
         if background:
@@ -126,7 +127,7 @@ class Commands:
         self._set_owing(bool(self.active))
 
     def _set_owing(self, owing: bool) -> None:
-        """While the marker exists, the next instance looks for lost commands without waiting for a call."""
+        """If the marker file exists, the next instance looks for lost commands as soon as it starts."""
         if owing != self._owes_notices:
             self._owes_notices = owing
             if owing:
@@ -135,7 +136,7 @@ class Commands:
                 self._guest.state.remove(NOTICES_OWED)
 
     def _recover(self, command: Command) -> None:
-        """The last instance crashed before the command's record had a result, though its notice may have."""
+        """The last instance crashed before it recorded a result. The command's notice may still have one."""
         record = command.record
         notice = record["background"] and self._guest.outbox.find(
             "command_finished", command_id=command.id, number=record["number"]
@@ -157,22 +158,24 @@ class Commands:
             )
             raise GuestError("TOO_MANY_COMMANDS", message)
 
-    def _new_record(self, session: Session, call: Call, request: Request, background: bool) -> dict[str, Any]:
+    def _new_record(
+        self, session: Session, op: NewCommand[Any], script: bytes, trace_id: str
+    ) -> dict[str, Any]:
         self._last_number += 1
-        text = request.script or " ".join(request.argv[:_SUMMARY_BYTES]).encode()
+        text = script or " ".join(op.argv[:_SUMMARY_BYTES]).encode()
         return {
-            "id": call.args["id"],
+            "id": op.id,
             "number": self._last_number,
             "tag": make_tag(session.serial, self._last_number),
             "session_id": session.id,
             "instance_id": self._guest.config.instance_id,
-            "fingerprint": call.args["fingerprint"],
+            "fingerprint": op.fingerprint,
             "summary": self._guest.log.redactor.redact(text)[:_SUMMARY_BYTES].decode(errors="ignore"),
             "create_time": time(),
-            "background": background,
-            "daemon": call.args["daemon"],
-            "terminal": bool(request.terminal),
-            "trace_id": call.trace_id,
+            "background": isinstance(op, StartCommand),
+            "daemon": op.daemon,
+            "terminal": bool(op.terminal),
+            "trace_id": trace_id,
             "stdin_bytes": 0,
             "result": None,
         }
@@ -195,10 +198,10 @@ class Commands:
         """Returns how much of the spool is in the record."""
         record = command.record
         sizes, output = command.spool.save(limits.KEPT_OUTPUT_BYTES)
-        # More than is kept, since the cut may fall within a secret.
+        # Search more than is kept, because the kept part may begin in the middle of a secret.
         tails = b"\n".join(ring.tail(2 * limits.KEPT_OUTPUT_BYTES) for ring in command.spool.streams)
         if self._guest.log.redactor.redact(tails) != tails:
-            # The record is part of the sandbox's files, and so of its snapshots.
+            # Keep no output: the record is one of the sandbox's files, and goes into its snapshots.
             sizes, output = command.spool.save(0)
         self._records.put(record | {"output": sizes}, output)
         return len(output)

@@ -1,4 +1,4 @@
-"""The ops of sessions and commands. `sandkeeper_server.link.commands` is the other side."""
+"""The handlers of the ops of sessions and commands."""
 
 from __future__ import annotations
 
@@ -8,128 +8,141 @@ from time import time
 from sandkeeper_guest import frames
 from sandkeeper_guest.commands.sessions import Sessions
 from sandkeeper_guest.errors import GuestError
-from sandkeeper_guest.protocol.limits import MAX_OUTPUT_BYTES, MIB, SPOOL_BYTES
+from sandkeeper_guest.protocol import commands as ops
+from sandkeeper_guest.protocol.limits import MIB
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.descendants import Descendants
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from sandkeeper_guest.commands.command import Command
-    from sandkeeper_guest.guest import Guest, Op
-    from sandkeeper_guest.runtime.links import Call, Result
+    from sandkeeper_guest.guest import Guest
+    from sandkeeper_guest.runtime.links import Call
 
 _SESSION_PAGE_BYTES = MIB // 8
 
 
-async def create_session(guest: Guest, call: Call) -> Result:
-    return (await guest.part(Sessions).create(call)).record
+@ops.CreateSession.handler
+async def create_session(guest: Guest, call: Call, op: ops.CreateSession) -> ops.SessionRecord:
+    return (await guest.part(Sessions).create(op, call.trace_id)).describe()
 
 
-async def get_session(guest: Guest, call: Call) -> Result:
-    return guest.part(Sessions).get(call.args["id"]).record
+@ops.GetSession.handler
+async def get_session(guest: Guest, call: Call, op: ops.GetSession) -> ops.SessionRecord:
+    return guest.part(Sessions).get(op.id).describe()
 
 
-async def list_sessions(guest: Guest, call: Call) -> Result:
-    sessions = guest.part(Sessions).after(call.args["after"])
+@ops.ListSessions.handler
+async def list_sessions(guest: Guest, call: Call, op: ops.ListSessions) -> ops.SessionPage:
+    sessions = guest.part(Sessions).after(op.after)
     page, size = [], 0
-    for session in sessions[: call.args["size"]]:
-        page.append(session.record)
-        size += sum(len(name) + len(value) + 8 for name, value in session.record["env"].items())
+    for session in sessions[: op.size]:
+        page.append(session.describe())
+        size += sum(len(name) + len(value) + 8 for name, value in page[-1].env.items())
         if size > _SESSION_PAGE_BYTES:
             break
-    return {"sessions": page, "more": len(page) < len(sessions)}
+    return ops.SessionPage(sessions=page, more=len(page) < len(sessions))
 
 
-async def delete_session(guest: Guest, call: Call) -> Result:
-    await guest.part(Sessions).delete(call)
-    return {"time": time()}
+@ops.DeleteSession.handler
+async def delete_session(guest: Guest, call: Call, op: ops.DeleteSession) -> ops.Deletion:
+    await guest.part(Sessions).delete(op.id, call.trace_id)
+    return ops.Deletion(time=time())
 
 
-async def execute(guest: Guest, call: Call) -> Result:
-    command = _accept(guest, call, background=False, spool_bytes=MAX_OUTPUT_BYTES)
+@ops.Exec.handler
+async def execute(guest: Guest, call: Call, op: ops.Exec) -> tuple[ops.Completion, bytes]:
+    command = _accept(guest, call, op)
     with _Caller(command, call):
         await _report_queueing(call, command)
-        await command.wait()
+        result = await command.wait()
         stdout, stderr = command.spool.streams
-        tail = stdout.tail(call.args["max_output_bytes"])
-        header = {
-            "instance_id": command.record["instance_id"],
-            "result": command.record["result"],
-            "stdout_total": stdout.total,
-            "stderr_total": stderr.total,
-            "stdout_bytes": len(tail),
-        }
-        return header, tail + stderr.tail(call.args["max_output_bytes"])
+        tail = stdout.tail(op.max_output_bytes)
+        completion = ops.Completion(
+            instance_id=command.record["instance_id"],
+            result=result,
+            stdout_total=stdout.total,
+            stderr_total=stderr.total,
+            stdout_bytes=len(tail),
+        )
+        return completion, tail + stderr.tail(op.max_output_bytes)
 
 
-async def stream_execute(guest: Guest, call: Call) -> Result:
-    if call.args["offset"]:
-        # A resumption must not run the command again, should its record be gone.
-        guest.part(Sessions).commands.get(call.args["id"])
-    command = _accept(guest, call, background=False, spool_bytes=SPOOL_BYTES)
+@ops.StreamExec.handler
+async def stream_execute(guest: Guest, call: Call, op: ops.StreamExec) -> ops.CommandResult:
+    if op.offset:
+        _command(guest, op.id)  # If its record is gone, resuming must fail, and not run the command again.
+    command = _accept(guest, call, op)
     with _Caller(command, call):
         try:
-            return await _follow(guest, call, command, lossless=True)
+            return await _follow(guest, call, command, op.offset, lossless=True)
         finally:
             command.let_go(call, may_return=call.detached)
 
 
-async def start(guest: Guest, call: Call) -> Result:
-    command = _accept(guest, call, background=True, spool_bytes=SPOOL_BYTES)
-    while not (command.started or command.finished):
-        await command.changed.wait()
+@ops.StartCommand.handler
+async def start(guest: Guest, call: Call, op: ops.StartCommand) -> ops.CommandRecord:
+    command = _accept(guest, call, op)
+    await command.wait_until_started()
     return command.describe()
 
 
-async def stream(guest: Guest, call: Call) -> Result:
-    command = _command(guest, call)
+@ops.StreamCommand.handler
+async def stream(guest: Guest, call: Call, op: ops.StreamCommand) -> ops.CommandResult:
+    command = _command(guest, op.id)
     command.keep_output()
     try:
-        return await _follow(guest, call, command, lossless=False)
+        return await _follow(guest, call, command, op.offset, lossless=False)
     finally:
         command.discard_output()
 
 
-async def get(guest: Guest, call: Call) -> Result:
-    return _command(guest, call).describe()
+@ops.GetCommand.handler
+async def get(guest: Guest, call: Call, op: ops.GetCommand) -> ops.CommandRecord:
+    return _command(guest, op.id).describe()
 
 
-async def list_commands(guest: Guest, call: Call) -> Result:
-    sessions, args = guest.part(Sessions), call.args
-    if args["session_id"]:
-        sessions.get(args["session_id"])
-    page, after = sessions.commands.page(args["session_id"], args["after"], args["size"])
-    return {"commands": [command.describe() for command in page], "after": after}
+@ops.ListCommands.handler
+async def list_commands(guest: Guest, call: Call, op: ops.ListCommands) -> ops.CommandPage:
+    sessions = guest.part(Sessions)
+    if op.session_id:
+        sessions.get(op.session_id)
+    page, after = sessions.commands.page(op.session_id, op.after, op.size)
+    return ops.CommandPage(commands=[command.describe() for command in page], after=after)
 
 
-async def write_stdin(guest: Guest, call: Call) -> Result:
-    command = _command(guest, call)
+@ops.WriteStdin.handler
+async def write_stdin(guest: Guest, call: Call, op: ops.WriteStdin) -> ops.StdinTaken:
+    command = _command(guest, op.id)
     with guest.activity.hold():
-        await command.stdin.write(call.body, call.args["offset"], call.args["close"])
-    return {"offset": command.stdin.taken}
+        await command.stdin.write(call.body, op.offset, op.close)
+    return ops.StdinTaken(offset=command.stdin.taken)
 
 
-async def resize_terminal(guest: Guest, call: Call) -> None:
+@ops.ResizeTerminal.handler
+async def resize_terminal(guest: Guest, call: Call, op: ops.ResizeTerminal) -> None:
     from sandkeeper_guest.commands import terminal
 
-    command = _command(guest, call)
+    command = _command(guest, op.id)
     if not command.record["terminal"]:
         raise GuestError("NO_TERMINAL", f"command {command.id!r} was started without a terminal")
-    while not (command.started or command.finished):
-        await command.changed.wait()
+    await command.wait_until_started()
     if command.terminal is not None:
-        terminal.resize(command.terminal, *call.args["size"])
+        terminal.resize(command.terminal, *op.size)
 
 
-async def kill(guest: Guest, call: Call) -> Result:
-    command, number = _command(guest, call), call.args["signal"]
+@ops.KillCommand.handler
+async def kill(guest: Guest, call: Call, op: ops.KillCommand) -> ops.CommandRecord:
+    command = _command(guest, op.id)
     guest.activity.admit()
     if command.finished:
         if command.record["instance_id"] == guest.config.instance_id:
             shell = guest.part(Sessions).get(command.record["session_id"]).shell
-            await _signal(Descendants(command.tag.__eq__, spared=shell.pid), number)
-    elif number and command.descendants is not None:
-        await _signal(command.descendants, number)
+            await _signal(Descendants(command.tag.__eq__, spared=shell.pid), op.signal)
+    elif op.signal and command.descendants is not None:
+        await _signal(command.descendants, op.signal)
     else:
         command.stop("CANCELLED")
         await command.wait()
@@ -137,7 +150,7 @@ async def kill(guest: Guest, call: Call) -> Result:
 
 
 async def _signal(descendants: Descendants, number: int) -> None:
-    """What takes time goes on if the caller leaves."""
+    """Ending processes takes time, so it runs as a task that goes on if the caller leaves."""
     if not number:
         await loop.spawn(descendants.end())
     elif number == signal.SIGKILL:
@@ -146,27 +159,24 @@ async def _signal(descendants: Descendants, number: int) -> None:
         descendants.send(number)
 
 
-def _command(guest: Guest, call: Call) -> Command:
-    return guest.part(Sessions).commands.get(call.args["id"])
+def _command(guest: Guest, command_id: str) -> Command:
+    return guest.part(Sessions).commands.get(command_id)
 
 
-def _accept(guest: Guest, call: Call, *, background: bool, spool_bytes: int) -> Command:
+def _accept(guest: Guest, call: Call, op: ops.NewCommand[Any]) -> Command:
     """The command that the request stands for, which is new unless this is a retry."""
     sessions = guest.part(Sessions)
-    command = sessions.commands.find(call.args["id"])
+    command = sessions.commands.find(op.id)
     if command is None:
-        session = sessions.get(call.args["session_id"])
-        return sessions.commands.accept(session, call, background=background, spool_bytes=spool_bytes)
-    if (command.record["fingerprint"], command.record["background"]) != (
-        call.args["fingerprint"],
-        background,
-    ):
+        return sessions.commands.accept(sessions.get(op.session_id), op, call)
+    background = isinstance(op, ops.StartCommand)
+    if (command.record["fingerprint"], command.record["background"]) != (op.fingerprint, background):
         raise GuestError("COMMAND_EXISTS", f"command {command.id!r} was a different request; pick another id")
     return command
 
 
 class _Caller:
-    """Attaches a call to a command that belongs to its callers. The last to give up kills it."""
+    """Counts a call as waiting for a command. When the last such call is cancelled, the command is killed."""
 
     def __init__(self, command: Command, call: Call) -> None:
         self._command = command
@@ -187,23 +197,25 @@ class _Caller:
 
 
 async def _report_queueing(call: Call, command: Command) -> None:
-    """So that a deadline that passes meanwhile names its phase, and the caller knows that nothing ran."""
+    """If the deadline passes while the command waits for its turn, the server can say that nothing ran."""
     if command.queued and not command.finished:
-        await call.send({"queued": True})
+        await call.send(ops.Progress(queued=True))
         while command.queued and not command.finished:
             await command.changed.wait()
-        await call.send({"queued": False})
+        await call.send(ops.Progress(queued=False))
 
 
-async def _follow(guest: Guest, call: Call, command: Command, *, lossless: bool) -> Result:
-    offset, spool = call.args["offset"], command.spool
+async def _follow(
+    guest: Guest, call: Call, command: Command, offset: int, *, lossless: bool
+) -> ops.CommandResult:
+    spool = command.spool
     if offset > spool.total:
         message = f"offset: the command has written only {spool.total} bytes"
         raise GuestError("OFFSET_OUT_OF_RANGE", message, offset=spool.total)
     with guest.activity.follow():
         if lossless:
             command.hold_for(call, offset)
-        await call.send({"instance_id": command.record["instance_id"]})
+        await call.send(ops.Acceptance(instance_id=command.record["instance_id"]))
         await _report_queueing(call, command)
         while offset < spool.total or not command.finished:
             if offset == spool.total:
@@ -215,28 +227,10 @@ async def _follow(guest: Guest, call: Call, command: Command, *, lossless: bool)
                 first = spool.first_offset()
                 message = f"the output before offset {first} is no longer kept; go on from there"
                 raise GuestError("OFFSET_OUT_OF_RANGE", message, offset=first)
-            await call.send({"stream": chunk[0]}, chunk[1])
+            await call.send(ops.Progress(stream=chunk[0]), chunk[1])
             offset += len(chunk[1])
             if lossless:
                 command.hold_for(call, offset)
             if command.record["terminal"]:
                 guest.activity.touch()
-    result: dict[str, object] = command.record["result"]
-    return result
-
-
-OPS: dict[str, Op] = {
-    "session.create": create_session,
-    "session.get": get_session,
-    "session.list": list_sessions,
-    "session.delete": delete_session,
-    "command.exec": execute,
-    "command.stream_exec": stream_execute,
-    "command.start": start,
-    "command.stream": stream,
-    "command.get": get,
-    "command.list": list_commands,
-    "command.write_stdin": write_stdin,
-    "command.resize_terminal": resize_terminal,
-    "command.kill": kill,
-}
+    return await command.wait()

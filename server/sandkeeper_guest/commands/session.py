@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 
-from sandkeeper_guest.commands.command import CannotStart
 from sandkeeper_guest.commands.program import Program
-from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.commands.shell_script import ShellScript
+from sandkeeper_guest.errors import CannotStart, GuestError, tilde_hint
+from sandkeeper_guest.protocol.commands import SessionRecord
 from sandkeeper_guest.protocol.limits import MAX_QUEUED_COMMANDS
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.descendants import Descendants, session_of
@@ -15,7 +16,6 @@ from sandkeeper_guest.shell.session_shell import SessionShell
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Awaitable
     from typing import Any
 
     from sandkeeper_guest.commands.command import Command, Request
@@ -39,6 +39,12 @@ class Session:
         self._queue: dict[Command, Request] = {}
         self._worker: loop.Task[None] | None = None
 
+    def describe(self) -> SessionRecord:
+        kept = self.record
+        return SessionRecord(
+            id=self.id, cwd=kept["cwd"], env=kept["env"], user=kept["user"], create_time=kept["create_time"]
+        )
+
     def user(self, name: str) -> User:
         if name:
             return self._guest.config.find_user(name)
@@ -56,7 +62,7 @@ class Session:
         self._worker = self._worker or loop.spawn(self._work())
 
     def launch(self, command: Command, request: Request) -> None:
-        loop.spawn(self._settle(command, self._run_apart(command, request)))
+        loop.spawn(self._run_to_result(command, request, in_turn=False))
 
     def withdraw(self, command: Command) -> None:
         self._queue.pop(command, None)
@@ -81,18 +87,11 @@ class Session:
     async def _work(self) -> None:
         while self._queue:
             command = next(iter(self._queue))
-            await self._settle(command, self._run_in_turn(command, self._queue.pop(command)))
+            await self._run_to_result(command, self._queue.pop(command), in_turn=True)
         self._worker = None
 
-    async def _run_in_turn(self, command: Command, request: Request) -> None:
-        own = self.user("")
-        if (request.user.uid, request.user.gid) == (own.uid, own.gid):
-            await self.shell.run(command, request, self._environment(own), self._live_environment)
-        else:
-            await self._run_apart(command, request)
-
-    async def _run_apart(self, command: Command, request: Request) -> None:
-        state = None if request.argv else await self.shell.state()
+    async def _run_as_program(self, command: Command, request: Request) -> None:
+        state = None if request.op.argv else await self.shell.state()
         if command.finished:
             return
         program = Program(
@@ -102,7 +101,7 @@ class Session:
             await program.run_argv(self.record["cwd"])
         else:
             await program.run_script(
-                os.fsdecode(state.directory) or self.record["cwd"], state, self.shell.status
+                os.fsdecode(state.directory) or self.record["cwd"], state, self.shell.last_exit_code
             )
 
     def _environment(self, user: User) -> dict[str, str]:
@@ -113,13 +112,22 @@ class Session:
         live = self._guest.config.live_env
         return {name: value for name, value in live.items() if name not in self.record["env"]}
 
-    async def _settle(self, command: Command, running: Awaitable[None]) -> None:
-        """However `running` goes, the command has a result afterwards."""
+    def _is_own_user(self, user: User) -> bool:
+        own = self.user("")
+        return (user.uid, user.gid) == (own.uid, own.gid)
+
+    async def _run_to_result(self, command: Command, request: Request, *, in_turn: bool) -> None:
+        """Whatever goes wrong, the command has a result afterwards."""
         try:
-            await running
+            if in_turn and self._is_own_user(request.user):
+                script = ShellScript(self._guest, self.shell, command, request)
+                await script.run(self._environment(self.user("")), self._live_environment)
+            else:
+                await self._run_as_program(command, request)
         except CannotStart as failure:
-            # It quotes the request, and goes into the record and an event.
+            # The message may quote a secret from the request, and goes into the record and an event.
             message = self._guest.log.redactor.redact(failure.message.encode()).decode(errors="replace")
+            message += tilde_hint(request.op.cwd, *request.op.argv[:1])
             command.fail_to_start(CannotStart(message[:_MAX_START_ERROR_CHARACTERS], failure.kind))
         except OSError as error:
             command.fail_to_start(CannotStart(f"the sandbox is out of resources: {error.strerror}"))

@@ -8,7 +8,8 @@ from time import time
 from sandkeeper_guest import jsontext
 from sandkeeper_guest.commands.commands import Commands
 from sandkeeper_guest.commands.session import Session
-from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.errors import GuestError, tilde_hint
+from sandkeeper_guest.protocol.commands import CreateSession
 from sandkeeper_guest.protocol.limits import DEFAULT_SESSION, MAX_SESSIONS, MIB
 from sandkeeper_guest.runtime import loop
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from sandkeeper_guest.guest import Guest
-    from sandkeeper_guest.runtime.links import Call
 
 _FIELDS = {"id": str, "cwd": str, "env": dict, "user": str, "create_time": float, "fingerprint": str}
 _MAX_RECORD_BYTES = 4 * MIB
@@ -31,7 +31,7 @@ class Sessions:
         self._last_serial = 0
         self._load()
         if DEFAULT_SESSION not in self._sessions:
-            self._add({"id": DEFAULT_SESSION, "cwd": "", "env": {}, "user": "", "fingerprint": ""})
+            self._add(CreateSession(id=DEFAULT_SESSION, cwd="", env={}, user="", fingerprint=""))
         guest.before_shutdown.append(self._expect_shutdown)
         guest.after_shutdown.append(self._save)
 
@@ -48,37 +48,34 @@ class Sessions:
         later = (self._sessions[key] for key in sorted(self._sessions) if key > session_id)
         return [session for session in later if session.deletion is None]
 
-    async def create(self, call: Call) -> Session:
-        args = call.args
-        while (session := self._sessions.get(args["id"])) and session.deletion is not None:
+    async def create(self, op: CreateSession, trace_id: str) -> Session:
+        while (session := self._sessions.get(op.id)) and session.deletion is not None:
             await session.deletion
         self._guest.activity.admit()
         if session is not None:
-            is_plain_default = session.id == DEFAULT_SESSION and not (
-                args["cwd"] or args["env"] or args["user"]
-            )
-            if session.record["fingerprint"] == args["fingerprint"] or is_plain_default:
+            is_plain_default = session.id == DEFAULT_SESSION and not (op.cwd or op.env or op.user)
+            if session.record["fingerprint"] == op.fingerprint or is_plain_default:
                 return session
             raise GuestError(
                 "SESSION_EXISTS", f"session {session.id!r} exists with other settings; pick another id"
             )
         if len(self._sessions) >= MAX_SESSIONS:
             raise GuestError("TOO_MANY_SESSIONS", f"the sandbox has {MAX_SESSIONS} sessions; delete some")
-        self._guest.config.find_user(args["user"])
-        _check_directory(os.path.join(self._guest.config.workdir, args["cwd"]))
-        session = self._add(args)
-        self._guest.outbox.append("session_created", call.trace_id, session_id=session.id)
+        self._guest.config.find_user(op.user)
+        _check_directory(self._guest.config.workdir, op.cwd)
+        session = self._add(op)
+        self._guest.outbox.append("session_created", trace_id, session_id=session.id)
         return session
 
-    async def delete(self, call: Call) -> None:
-        """It goes on if its caller leaves, and callers share it."""
-        if call.args["id"] == DEFAULT_SESSION:
+    async def delete(self, session_id: str, trace_id: str) -> None:
+        """The deletion goes on if its caller leaves. A second caller waits for the same one."""
+        if session_id == DEFAULT_SESSION:
             message = "the default session cannot be deleted; use DestroySandbox to end it with its sandbox"
             raise GuestError("DEFAULT_SESSION", message)
-        session = self._sessions.get(call.args["id"]) or self.get(call.args["id"])
+        session = self._sessions.get(session_id) or self.get(session_id)
         if session.deletion is None:
             hold = self._guest.activity.hold()
-            session.deletion = loop.spawn(self._delete(session, call.trace_id))
+            session.deletion = loop.spawn(self._delete(session, trace_id))
             session.deletion.when_done(hold.release)
         await session.deletion
 
@@ -92,10 +89,10 @@ class Sessions:
         del self._sessions[session.id]
         self._guest.outbox.append("session_deleted", trace_id, session_id=session.id)
 
-    def _add(self, args: dict[str, Any]) -> Session:
-        cwd = os.path.normpath(os.path.join(self._guest.config.workdir, args["cwd"]))
-        record = args | {"cwd": cwd, "create_time": time()}
-        if not self._write(record) and args["id"] != DEFAULT_SESSION:
+    def _add(self, op: CreateSession) -> Session:
+        cwd = os.path.normpath(os.path.join(self._guest.config.workdir, op.cwd))
+        record = vars(op) | {"cwd": cwd, "create_time": time()}
+        if not self._write(record) and op.id != DEFAULT_SESSION:
             raise GuestError("DISK_FULL", "the session cannot be saved; free some of the sandbox's disk")
         return self._admit(record)
 
@@ -127,8 +124,9 @@ class Sessions:
         for command in list(self.commands.active.values()):
             command.expect_end("CANCELLED")
         # A shell reports its state after its command's result, and a signal would cut that short.
-        for session in list(self._sessions.values()):
-            await session.shell.state()
+        # Each is waited for in a task of its own, so that one that is stuck does not hold up the others.
+        for reporting in [loop.spawn(session.shell.state()) for session in self._sessions.values()]:
+            await reporting
 
     async def _save(self) -> None:
         try:
@@ -147,10 +145,12 @@ def _file_name(session_id: str) -> str:
     return f"sessions/{session_id}.json"
 
 
-def _check_directory(path: str) -> None:
+def _check_directory(workdir: str, cwd: str) -> None:
+    path = os.path.join(workdir, cwd)
     try:
         os.stat(os.path.join(path, ""))
     except PermissionError:
         pass  # The session's user may have rights that the guest lacks.
     except OSError as error:
-        raise GuestError("INVALID_ARGUMENT", f"cwd: {path[:256]!r}: {error.strerror}", field="cwd") from None
+        message = f"cwd: {path[:256]!r}: {error.strerror}{tilde_hint(cwd)}"
+        raise GuestError("INVALID_ARGUMENT", message, field="cwd") from None

@@ -1,28 +1,31 @@
 """Descriptions of files, and directories a page at a time."""
 
+from __future__ import annotations
+
 import os
 import stat
 
 from sandkeeper_guest import jsontext
 from sandkeeper_guest.files.names import to_text
 
-Description = tuple[str, int, int, int, int, int, str]
-"""Path, mode with its type, size, modification time in nanoseconds, uid, gid and a link's target."""
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandkeeper_guest.protocol.values import FilePage, FileRow
 
 # A response takes at most twice what its JSON does, and must stay under gRPC's 4 MiB.
 _PAGE_BYTES = 1536 << 10
 
 
-def describe(path: str, *, follow: bool = False) -> Description:
+def describe(path: str, *, follow: bool = False) -> FileRow:
     return _describe(path, None, _tidy(path) or "/", follow)
 
 
-def list_directory(path: str, after: str, limit: int) -> tuple[list[Description], str]:
+def list_directory(path: str, after: str, limit: int) -> FilePage:
     """The entries that follow the name `after` in name order, and the `after` of the next page, if any."""
     directory, parent = os.open(path, os.O_RDONLY | os.O_DIRECTORY), _tidy(path)
     try:
         names = _first_names(directory, after, limit + 1)
-        entries: list[Description] = []
+        entries: list[FileRow] = []
         size = 0
         for position, name in enumerate(names):
             if position == limit or size > _PAGE_BYTES:
@@ -42,7 +45,7 @@ def _tidy(path: str) -> str:
     return "".join(f"/{part}" for part in path.split("/") if part not in ("", "."))
 
 
-def _describe(name: str, directory: int | None, path: str, follow: bool) -> Description:
+def _describe(name: str, directory: int | None, path: str, follow: bool) -> FileRow:
     status = os.stat(name, dir_fd=directory, follow_symlinks=follow)
     try:
         target = to_text(os.readlink(name, dir_fd=directory)) if stat.S_ISLNK(status.st_mode) else ""

@@ -1,8 +1,4 @@
-"""The `file.*` ops. Each starts a worker, carries bytes between it and the caller, and returns its verdict.
-
-An op that streams first sends an empty message, to say that it has begun. An upload counts only once the
-server has finished sending; a cancelled one changes nothing. The result is JSON, in the body of END.
-"""
+"""The handlers of the `file.*` ops. Each starts a worker, and carries bytes between it and the caller."""
 
 from __future__ import annotations
 
@@ -12,17 +8,19 @@ import _socket
 from sandkeeper_guest import frames, jsontext
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.files.worker import COMMIT, CONTROL, DATA, SUCCEEDED, run
+from sandkeeper_guest.protocol import files as ops
 from sandkeeper_guest.runtime import loop, users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
+    from typing import Any
 
-    from sandkeeper_guest.guest import Guest, Op
-    from sandkeeper_guest.runtime.links import Call, Result
+    from sandkeeper_guest.guest import Guest
+    from sandkeeper_guest.runtime.links import Call
     from sandkeeper_guest.runtime.users import User
 
-# For each op apart, so that stalled downloads hold up neither uploads nor listings. Further calls wait.
+# Per op, so that stalled downloads hold up neither uploads nor listings. Further calls wait.
 _MAX_WORKERS = 32
 
 
@@ -32,9 +30,9 @@ def _own_user(guest: Guest) -> User:
 
 
 class _Worker:
-    def __init__(self, guest: Guest, call: Call, user: User) -> None:
+    def __init__(self, guest: Guest, op: ops.FileOp[Any], user: User) -> None:
         def work() -> None:
-            run(call.op, call.args, guest.config.workdir, user)
+            run(op, guest.config.workdir, user)
 
         self._guest = guest
         ends: list[_socket.socket] = []
@@ -80,10 +78,6 @@ class _Worker:
         loop.close(self.control.detach())
 
 
-async def _nothing(call: Call, worker: _Worker) -> None:
-    pass
-
-
 async def _download(call: Call, worker: _Worker) -> None:
     while chunk := await loop.read(worker.data.fileno(), frames.CHUNK_BYTES):
         await call.send(None, chunk)
@@ -106,37 +100,32 @@ async def _upload(call: Call, worker: _Worker) -> None:
         feeding.cancel()
 
 
-def _op(carry: Callable[[Call, _Worker], Awaitable[None]]) -> Op:
+def _handle(kind: type[ops.FileOp[Any]], carry: Callable[[Call, _Worker], Awaitable[None]] | None) -> None:
     workers, vacancy = 0, loop.Signal()
 
-    async def op(guest: Guest, call: Call) -> Result:
+    @kind.handler
+    async def in_worker(guest: Guest, call: Call, op: ops.FileOp[Any]) -> tuple[None, bytes]:
         nonlocal workers
         with guest.activity.hold():
-            user = guest.config.find_user(call.args["user"])
+            user = guest.config.find_user(op.user)
             while workers >= _MAX_WORKERS:
                 await vacancy.wait()
             workers += 1
             try:
-                if carry is not _nothing:
+                if carry is not None:
                     await call.send()
-                with _Worker(guest, call, user) as worker:
-                    await carry(call, worker)
-                    return {}, await worker.verdict()
+                with _Worker(guest, op, user) as worker:
+                    if carry is not None:
+                        await carry(call, worker)
+                    return None, await worker.verdict()
             finally:
                 workers -= 1
                 vacancy.notify()
 
-    return op
 
-
-OPS: dict[str, Op] = {
-    "file.read": _op(_download),
-    "file.write": _op(_upload),
-    "file.stat": _op(_nothing),
-    "file.list": _op(_nothing),
-    "file.make_directory": _op(_nothing),
-    "file.move": _op(_nothing),
-    "file.remove": _op(_nothing),
-    "file.pack": _op(_download),
-    "file.unpack": _op(_upload),
-}
+_handle(ops.Read, _download)
+_handle(ops.Pack, _download)
+_handle(ops.Write, _upload)
+_handle(ops.Unpack, _upload)
+for _kind in (ops.Stat, ops.List, ops.MakeDirectory, ops.Move, ops.Remove):
+    _handle(_kind, None)

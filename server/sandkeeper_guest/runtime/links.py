@@ -9,28 +9,29 @@ from time import monotonic
 
 from sandkeeper_guest import frames
 from sandkeeper_guest.errors import GuestError, shortage
+from sandkeeper_guest.protocol import FEATURES
 from sandkeeper_guest.runtime import libc, loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Mapping
+    from collections.abc import Awaitable, Callable
     from typing import Any
 
-    Header = Mapping[str, object]
-    Result = Header | tuple[Header, bytes] | None
-    Handler = Callable[["Call"], Awaitable[Result]]
+    from sandkeeper_guest.protocol.op import Struct
+
+    Handler = Callable[["Call"], Awaitable[Struct | tuple[Struct | None, bytes] | None]]
 
 MAX_LINKS = 64
-# Senders wait above this, so that a heartbeat's answer never queues behind much.
+# Senders wait while more than this is unsent, so that the answer to a heartbeat is never held up for long.
 _MAX_BACKLOG = 512 << 10
-# A buffer for bulk data costs three system calls and a page fault, so it is used only once a read is full.
+# Allocating the large buffer costs three system calls and a page fault, so it is used only after a full read.
 _SMALL_READ, _BULK_READ = 16 << 10, frames.CHUNK_BYTES + 4096
 _ACCEPT_PAUSE = 0.1
 _TRIM_DELAY = 1.0
 
 
 class _Trimmer:
-    """Bulk data leaves about 1 MiB of freed heap behind, which every idle sandbox would go on paying for."""
+    """Returns freed memory to the kernel after a large transfer, or an idle guest would keep about 1 MiB."""
 
     def __init__(self) -> None:
         self._moved = 0
@@ -52,7 +53,7 @@ _trimmer = _Trimmer()
 
 
 class Call:
-    """A request. Its op returns the END frame: nothing, a header, or a header and a body.
+    """A request, from its OPEN frame to the END frame that carries what its handler returned.
 
     The op is cancelled when the caller leaves or its budget runs out, and when the link closes. Only in
     the last case is `detached` true: the caller may come back, so its work should go on.
@@ -78,7 +79,7 @@ class Call:
         # Timers fire before new tasks begin, so a request that arrives too late never starts.
         self._timer = None if budget is None else loop.call_later(budget, self._expire)
 
-    async def send(self, header: Header | None = None, body: bytes = b"") -> None:
+    async def send(self, header: Struct | None = None, body: bytes = b"") -> None:
         """Waits for credit, so a slow reader slows the sender. A cancelled send has sent nothing."""
         await self.writable()
         if not self._abandoned:
@@ -174,7 +175,7 @@ class Link:
         self._closed = False
         self._read_size = _SMALL_READ
         loop.on_readable(fd, self._read)
-        self.write(frames.encode(frames.HELLO, 0, {"protocol": frames.PROTOCOL}))
+        self.write(frames.encode(frames.HELLO, 0, {"protocol": frames.PROTOCOL, "features": FEATURES}))
 
     def write(self, frame: bytes) -> None:
         if self._closed:
@@ -237,7 +238,7 @@ class Link:
 
 
 async def serve(listener: _socket.socket, handler: Handler) -> None:
-    """Accept links for good."""
+    """Accept links until the guest ends."""
     links: list[Link] = []
     listener.setblocking(False)
     while True:
@@ -251,6 +252,6 @@ async def serve(listener: _socket.socket, handler: Handler) -> None:
         connection.setblocking(False)
         connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, frames.WINDOW)
         if len(links) >= MAX_LINKS:
-            # Relays of servers that vanished can linger; they must not lock out a living one.
+            # The oldest link may be left over from a server that is gone, and must not keep a new one out.
             links[0].close()
         links.append(Link(connection.detach(), handler, links.remove))

@@ -8,6 +8,7 @@ import fcntl
 import os
 from time import monotonic
 
+from sandkeeper_guest.errors import CannotStart
 from sandkeeper_guest.runtime import libc, loop
 
 TYPE_CHECKING = False
@@ -29,6 +30,23 @@ class StartError(Exception):
         self.step = step
         self.errno = number
 
+    def explain(self, program: str, cwd: str) -> CannotStart:
+        reason = os.strerror(self.errno)
+        if self.step == "cwd":
+            return CannotStart(f"cwd {cwd[:256]!r}: {reason}", "BAD_CWD")
+        if self.step != "exec":
+            return CannotStart(f"cannot prepare the process ({self.step}): {reason}")
+        if self.errno == errno.ENOENT:
+            if "/" in program and os.path.exists(os.path.join(cwd, program)):
+                message = "its interpreter was not found; check its #! line, which must not end in CRLF"
+                return CannotStart(f"{program[:256]!r}: {message}", "NOT_FOUND")
+            return CannotStart(f"{program[:256]!r}: not found", "NOT_FOUND")
+        if self.errno == errno.E2BIG:
+            return CannotStart(
+                f"{program[:256]!r}: {reason}; Linux allows 128 KiB for one argument or variable"
+            )
+        return CannotStart(f"{program[:256]!r}: not executable ({reason})", "NOT_EXECUTABLE")
+
 
 class Process:
     def __init__(self, pid: int) -> None:
@@ -39,7 +57,7 @@ class Process:
         """The exit code, or minus the signal."""
 
     def signal(self, number: int) -> None:
-        """Signal the process alone. Once it is reaped this does nothing, so a reused pid is safe."""
+        """Signal only this process. Once it is reaped this does nothing, so a reused pid is never hit."""
         if not self.exited.done:
             _send(self.pid, number)
 
@@ -155,7 +173,10 @@ class Processes:
                 process.exited.resolve(os.waitstatus_to_exitcode(status))
 
     def _leave_guest(self, fds: Mapping[int, int], report: int) -> int:
-        """In a new child, shed what belongs to the guest. Returns the new number of `report`."""
+        """In a new child, drop the guest's session, signal handlers and descriptors.
+
+        Returns the new number of `report`.
+        """
         signal.set_wakeup_fd(-1)
         os.setsid()
         for number in (signal.SIGCHLD, *self._ignored):
@@ -217,7 +238,7 @@ def _volunteer_for_oom_killer() -> None:
     """When memory runs out, the kernel should pick a command and not the guest."""
     try:
         if os.getuid() != 0:
-            # Until then its /proc files belong to root. The guest's descriptors are closed by now.
+            # Only a dumpable process owns its /proc files. It is safe: the guest's descriptors are closed.
             libc.prctl(libc.PR_SET_DUMPABLE, 1)
         with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
             score.write(b"1000")
@@ -255,7 +276,7 @@ def _signal_all(number: int) -> None:
         if name.isdigit() and (parent := _parent_of(name)) is not None:
             children.setdefault(parent, []).append(int(name))
     if os.getpid() == 1 and children.get(0) == [1]:
-        # One step, which no process escapes by forking.
+        # This signals all processes at once, so none can escape by forking.
         _send(-1, number)
         return
     pending = children.pop(os.getpid(), [])

@@ -26,8 +26,13 @@ class User:
         """Whether the guest itself runs as this user, so that there is nothing to switch."""
         return self.uid == os.getuid() and self.gid == os.getgid()
 
+    def take_ownership(self, fd: int) -> None:
+        """A process must own a pipe in order to open it again by name, as in `echo >/dev/stdout`."""
+        if not self.is_guest:
+            os.fchown(fd, self.uid, self.gid)
+
     def become(self) -> None:
-        """For good: call it only in a child process."""
+        """This cannot be undone, so call it only in a child process."""
         if not self.is_guest:
             os.setgroups(self.groups)
             os.setgid(self.gid)

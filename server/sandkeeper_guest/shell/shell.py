@@ -1,8 +1,8 @@
 """One bash process that runs a session's scripts, and the guest's side of the exchange in `shell_text`.
 
-The shell is busy from the moment it is sent something until its next dump is in. Meanwhile a watchdog looks
-whether it has read all it was sent and yet not answered, which means that a script has broken it. It is then
-repaired once, and failing that ended, so no script can hang a session.
+The shell is busy from the moment it is sent something until it has reported its state in a dump. Meanwhile a
+watchdog checks whether it has read all it was sent without answering, which means that a script has broken
+it. The shell is then repaired, and ended if that fails, so no script can hang a session.
 """
 
 from __future__ import annotations
@@ -12,11 +12,11 @@ import fcntl
 import os
 import sys
 
-from sandkeeper_guest.commands.program import find_bash, hand_over, memory_file
 from sandkeeper_guest.protocol.limits import MAX_SHELL_STATE_BYTES
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.descendants import is_stopped
 from sandkeeper_guest.shell import shell_text
+from sandkeeper_guest.shell.bash import find_bash, memory_file
 from sandkeeper_guest.shell.shell_files import ShellFiles
 from sandkeeper_guest.shell.shell_state import SECTIONS
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _FIONREAD = 0x541B
 _READ_BYTES = 64 << 10
-_FIRST_LOOK, _SLOWEST_LOOK = 0.05, 1.0
+_FIRST_CHECK, _SLOWEST_CHECK = 0.05, 1.0
 _DUMP_PATIENCE = 30.0
 
 
@@ -50,8 +50,9 @@ class Shell:
         self._status: loop.Future[bytes | None] = loop.Future()
         self._idle: loop.Future[None] = loop.Future()
         self._stalls = 0
+        self._aborted = False
         self._watchdog: loop.Timer | None = None
-        self._pause = _FIRST_LOOK
+        self._pause = _FIRST_CHECK
 
     def start(self, processes: Processes, env: dict[str, str], state_file: bytes) -> None:
         argv, fds = [find_bash(env), "--norc", "/dev/fd/3"], {}
@@ -59,7 +60,7 @@ class Shell:
             self.files.build()
             fds[3], self._control = os.pipe()
             os.set_blocking(self._control, False)
-            hand_over(self._control, self._user)
+            self._user.take_ownership(self._control)
             fds[4] = memory_file(state_file)
             self.process = processes.spawn(argv, env=env, cwd="/", user=self._user, fds=fds)
         except OSError:
@@ -69,20 +70,17 @@ class Shell:
             for fd in fds.values():
                 os.close(fd)
         self.process.exited.when_done(self._on_exit)
-        self.send(self.text.boot())
+        self._send(self.text.boot())
 
-    def send(self, lines: bytes) -> loop.Future[bytes | None]:
+    @property
+    def working(self) -> bool:
+        """Whether it is starting or running a script, and so has no newer state to report yet."""
+        return not self._status.done
+
+    def run(self, prelude: bytes, line: bytes) -> loop.Future[bytes | None]:
         """Only when idle. The future gets the status, or None if the shell ends first."""
-        self._status, self._idle = loop.Future(), loop.Future()
-        self._sent_bytes = self._stalls = 0
-        self._write(lines)
-        self._listen()
-        if self._watchdog is not None and self._pause > _FIRST_LOOK:
-            self._watchdog.cancel()
-            self._watchdog = None
-        self._pause = _FIRST_LOOK
-        self._watchdog = self._watchdog or loop.call_later(self._pause, self._look)
-        return self._status
+        aborted, self._aborted = self._aborted, False
+        return self._send(prelude + (shell_text.FORGET_JOBS if aborted else b"") + line)
 
     async def settle(self) -> None:
         """Wait for the dump that follows a status, or for the end of the shell. Not while a command runs."""
@@ -91,7 +89,7 @@ class Shell:
             idle = self._idle
             try:
                 with loop.timeout(_DUMP_PATIENCE):
-                    await self._status  # Its arrival ends the listening.
+                    await self._status  # `_on_field` stops listening when the status arrives.
                     self._listen()
                     await idle
             except TimeoutError:
@@ -104,6 +102,7 @@ class Shell:
 
     def abort(self) -> bool:
         """Ask the shell to leave its script. False if `exec` has made it another program."""
+        self._aborted = True
         if not self._write(b"\n"):
             return False
         self.process.signal(shell_text.ABORT_SIGNAL)
@@ -113,6 +112,18 @@ class Shell:
         self.files.build()
         self._report.reset()
         self._listen()
+
+    def _send(self, lines: bytes) -> loop.Future[bytes | None]:
+        self._status, self._idle = loop.Future(), loop.Future()
+        self._sent_bytes = self._stalls = 0
+        self._write(lines)
+        self._listen()
+        if self._watchdog is not None and self._pause > _FIRST_CHECK:
+            self._watchdog.cancel()
+            self._watchdog = None
+        self._pause = _FIRST_CHECK
+        self._watchdog = self._watchdog or loop.call_later(self._pause, self._check_progress)
+        return self._status
 
     def _on_field(self, field: bytes) -> None:
         if field == shell_text.INPUT_OPEN:
@@ -130,7 +141,7 @@ class Shell:
         self._dump = dump
         if dump is not None:
             self._take_dump(dump)
-        # A dump with no status before it is that of a shell on its way out.
+        # A dump that follows no status comes from a shell that is exiting, which is not idle.
         if self._status.done:
             self._idle.resolve(None)
             self._listen()  # A shell that is told to end dumps again, and would block on a full FIFO.
@@ -161,7 +172,7 @@ class Shell:
         if self._control is None:
             return False
         if lines:
-            # Aborts and repairs count too, or enough of them unread would pass for a command that never ran.
+            # `_on_exit` compares this with what is unread, so aborts and repairs must be counted too.
             self._sent_bytes += len(lines)
             self._unsent = memoryview(bytes(self._unsent) + lines)
         try:
@@ -180,7 +191,7 @@ class Shell:
         in_pipe = int.from_bytes(fcntl.ioctl(self._control, _FIONREAD, bytes(4)), sys.byteorder)
         return in_pipe + len(self._unsent)
 
-    def _look(self) -> None:
+    def _check_progress(self) -> None:
         self._watchdog = None
         has_read_all = not self._unread()
         while not self._idle.done and self._read() and has_read_all:
@@ -188,11 +199,11 @@ class Shell:
         if self._idle.done:
             return
         self._listen()
-        self._pause = min(2 * self._pause, _SLOWEST_LOOK)
-        self._watchdog = loop.call_later(self._pause, self._look)
+        self._pause = min(2 * self._pause, _SLOWEST_CHECK)
+        self._watchdog = loop.call_later(self._pause, self._check_progress)
         if has_read_all:
             self._recover()
-        elif self._pause > 2 * _FIRST_LOOK and is_stopped(self.process.pid):
+        elif self._pause > 2 * _FIRST_CHECK and is_stopped(self.process.pid):
             self.process.signal(signal.SIGCONT)
 
     def _recover(self) -> None:
@@ -203,7 +214,7 @@ class Shell:
         elif self._control is not None:
             self._write(shell_text.GIVE_UP)
             self._close_control()
-        elif self._pause == _SLOWEST_LOOK and self._stalls > 4:
+        elif self._pause == _SLOWEST_CHECK and self._stalls > 4:
             self.process.signal(signal.SIGKILL)
 
     def _close_control(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 
-from sandkeeper_guest.commands.program import hand_over
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.storage import remove_tree
 
@@ -12,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandkeeper_guest.runtime.users import User
 
-_FIRST_GREETING, _SLOWEST_GREETING = 0.002, 0.05
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
 
 
 class ShellFiles:
@@ -35,12 +34,12 @@ class ShellFiles:
         for name, content in self._fixed.items():
             with open(self._create(name), "wb") as file:
                 file.write(content)
-        # Its name begins the shell's error messages.
+        # Bash begins its error messages with the name of the file that it is running.
         self._command_file = self._create("bash")
         self.report = self._open_fifo("report", os.O_RDWR)
 
     def write_command(self, content: bytes) -> None:
-        """In place, so that a short command needs no new space, and can clean up a full disk."""
+        """Overwrites the last one, so a short command needs no new space and can clean up a full disk."""
         if self._command_file is None:
             raise FileNotFoundError
         written = 0
@@ -53,15 +52,15 @@ class ShellFiles:
         self._fifos.append(name)
         return self._open_fifo(name, flags)
 
-    async def greet_readers(self, name: str) -> None:
-        """Until cancelled. To open a FIFO again, as by /dev/stdin, waits for a writer, and there may be none.
+    async def unblock_readers(self, name: str) -> None:
+        """Opening a FIFO again, as `cat /dev/stdin` does, blocks until it has a writer, and it may have none.
 
-        Nothing tells of such a reader, so a writer comes and goes now and then.
+        Such a reader cannot be detected, so this opens the FIFO for writing now and then, until cancelled.
         """
-        pause = _FIRST_GREETING
+        pause = _FIRST_PAUSE
         while True:
             await loop.sleep(pause)
-            pause = min(2 * pause, _SLOWEST_GREETING)
+            pause = min(2 * pause, _LONGEST_PAUSE)
             try:
                 os.close(os.open(f"{self._directory}/{name}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW))
             except OSError:
@@ -84,12 +83,12 @@ class ShellFiles:
 
     def _create(self, name: str) -> int:
         fd = os.open(f"{self._directory}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400)
-        hand_over(fd, self._user)
+        self._user.take_ownership(fd)
         return fd
 
     def _open_fifo(self, name: str, flags: int) -> int:
         path = f"{self._directory}/{name}"
         os.mkfifo(path, 0o600)
         fd = os.open(path, flags | os.O_NONBLOCK)
-        hand_over(fd, self._user)
+        self._user.take_ownership(fd)
         return fd

@@ -94,7 +94,7 @@ _GO = _line(rb"""
 _GO_BY_ALIAS = _line(b"GO")
 _TAG = _line(rb"~export " + TAG_VARIABLE.encode() + b"=%d;" if TAG_VARIABLE else rb"~ulimit -Sx %d;")
 _RESTORE_STATUS = _line(rb"RESTORE() { ~unset -f RESTORE; ~return %d; }; RESTORE;")
-_FORGET_JOBS = _line(rb"~jobs >/dev/null;")
+FORGET_JOBS = _line(rb"~jobs >/dev/null;")
 _REPORT_INPUT_OPEN = _line(rb"~printf 'open\0' >|%b/report;")
 _SCOPE_STEP = _line(rb"STATUS=%b &&")
 
@@ -149,10 +149,9 @@ class ShellText:
         """Descriptor 3 is the pipe, of which bash has its own copy by now, and 4 is `state_file`."""
         return _BOOT % self._directory + b"\n\n"
 
-    def run(self, tag: int, env: dict[str, str], cwd: str, *, stdin: bool, after_kill: bool) -> bytes:
+    def run(self, tag: int, env: dict[str, str], cwd: str, *, stdin: bool) -> bytes:
         """Variables come this way, and not in the command's file, because some are secret."""
-        # Or bash would tell this command of the jobs that were killed with the last.
-        steps = [_FORGET_JOBS if after_kill else b"", _TAG % tag]
+        steps = [_TAG % tag]
         if cwd:
             steps += [_SCOPE_STEP % BAD_DIRECTORY, change_directory(cwd), b"&&"]
         for name, value in env.items():

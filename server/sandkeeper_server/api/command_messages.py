@@ -6,11 +6,12 @@ from sandkeeper.v1 import command_pb2
 from sandkeeper.v1 import session_service_pb2 as pb
 from sandkeeper.v1.stream_pb2 import OUTPUT_STREAM_STDERR, OUTPUT_STREAM_STDOUT
 from sandkeeper_guest.protocol import limits
+from sandkeeper_guest.protocol.commands import CommandRecord, Completion
 from sandkeeper_guest.shell.quoting import is_variable_name
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.results import result_message
 from sandkeeper_server.errors import InvalidArgument
-from sandkeeper_server.link.commands import Chunk, CommandRecord, CommandRequest, Completion
+from sandkeeper_server.link.commands import Chunk, CommandRequest
 
 _DEFAULT_ROWS, _DEFAULT_COLUMNS = 24, 80
 _MAX_TERMINAL_SIDE = 65535

@@ -20,7 +20,8 @@ class RunOnceServicer:
         secret_env = fields.environment("spec.secret_env", request.spec.secret_env)
         new = NewSandbox(spec=read_spec(request.spec), secret_env=secret_env)
         files = input_files(request.files)
-        command = command_request(request.command, max_output_bytes=request.max_output_bytes)
+        # A shell that ends with the script runs its EXIT trap, which a session's shell would not.
+        command = command_request(request.command, max_output_bytes=request.max_output_bytes, own_shell=True)
         deadline = call.deadline_after(command.timeout)
 
         async def run(guest: Guest) -> pb.RunOnceResponse:

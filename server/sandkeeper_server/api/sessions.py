@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Protocol, TypeVar
 
 from sandkeeper.v1 import session_service_pb2 as pb
+from sandkeeper_guest.protocol.commands import SessionRecord
 from sandkeeper_guest.protocol.limits import DEFAULT_SESSION
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.command_messages import (
@@ -18,7 +19,7 @@ from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import InvalidArgument
 from sandkeeper_server.lifecycle.manager import LifecycleManager
-from sandkeeper_server.link.commands import CommandRequest, Commands, SessionRecord, Sessions
+from sandkeeper_server.link.commands import CommandRequest, Commands, Sessions
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.observability import metrics
 

@@ -1,23 +1,21 @@
-"""Sessions and commands, as typed calls over a link. `sandkeeper_guest.commands.ops` is the other side."""
+"""Sessions and commands, as typed calls over a link."""
 
 import hashlib
 import json
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, Self
-
-from pydantic import Field
+from typing import Any, Self, TypeVar
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.protocol import commands as ops
 from sandkeeper_guest.protocol import limits
+from sandkeeper_guest.protocol.commands import CommandRecord, CommandResult, Completion, SessionRecord
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded
 from sandkeeper_server.link.link import Link, Stream
-from sandkeeper_server.link.replies import Count, Int32, LinkLost, Message, Reply, Time
+from sandkeeper_server.link.replies import LinkLost, Message, parse_reply
 
-_Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,63}$")]
-_Line = Annotated[str, Field(max_length=2048)]
-_Path = Annotated[str, Field(max_length=8192)]
+N = TypeVar("N", bound=ops.NewCommand[Any])
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,85 +35,29 @@ class CommandRequest:
     terminal: tuple[int, int] | None = None
     """Rows and columns."""
     daemon: bool = False
+    own_shell: bool = False
+    """Run the script in a bash that ends with it, as `bash -c` does, and not in the session's."""
 
-    def encode(self) -> tuple[dict[str, object], bytes]:
-        args: dict[str, object] = {
-            "session_id": self.session_id,
-            "script_bytes": len(self.script),
-            "argv": self.argv,
-            "env": self.env,
-            "cwd": self.cwd,
-            "user": self.user,
-            "timeout": self.timeout,
-            "max_output_bytes": self.max_output_bytes,
-            "open_stdin": self.open_stdin,
-            "terminal": self.terminal,
-            "daemon": self.daemon,
-        }
+    def encode(self, kind: type[N]) -> tuple[N, bytes]:
+        op = kind(
+            id=self.command_id,
+            session_id=self.session_id,
+            script_bytes=len(self.script),
+            argv=self.argv,
+            env=dict(self.env),
+            secret_env=dict(self.secret_env),
+            cwd=self.cwd,
+            user=self.user,
+            timeout=self.timeout,
+            max_output_bytes=self.max_output_bytes,
+            open_stdin=self.open_stdin,
+            terminal=self.terminal,
+            daemon=self.daemon,
+            own_shell=self.own_shell,
+        )
         body = self.script + self.stdin
-        args.update(fingerprint=_fingerprint(args, body), id=self.command_id, secret_env=self.secret_env)
-        return args, body
-
-
-class SessionRecord(Reply):
-    id: _Id
-    cwd: _Path
-    env: dict[str, str]
-    user: _Line
-    create_time: Time
-
-
-class CommandResult(Reply):
-    outcome: Literal[
-        "EXITED", "SIGNALED", "TIMED_OUT", "CANCELLED", "OUT_OF_MEMORY", "LOST", "FAILED_TO_START"
-    ]
-    exit_code: Int32 | None
-    signal: Int32 = 0
-    start_error: _Line = ""
-    start_failure: Literal["NOT_FOUND", "NOT_EXECUTABLE", "BAD_CWD", "OTHER"] | None = None
-    duration: Annotated[float, Field(ge=0, le=1e11)]
-    shell_restarted: bool = False
-
-
-class CommandRecord(Reply):
-    id: _Id
-    session_id: _Id
-    instance_id: _Id
-    summary: Annotated[str, Field(max_length=256)]
-    create_time: Time
-    running: bool
-    result: CommandResult | None
-    output_bytes: Count
-
-
-class Completion(Reply):
-    instance_id: _Id
-    result: CommandResult
-    stdout_total: Count
-    stderr_total: Count
-    stdout_bytes: Count
-
-
-class _SessionPage(Reply):
-    sessions: Annotated[list[SessionRecord], Field(max_length=limits.MAX_SESSIONS)]
-    more: bool
-
-
-class _CommandPage(Reply):
-    commands: Annotated[list[CommandRecord], Field(max_length=limits.KEPT_COMMANDS)]
-    after: Count
-
-
-class _Deletion(Reply):
-    time: Time
-
-
-class _Acceptance(Reply):
-    instance_id: _Id
-
-
-class _Progress(Reply):
-    offset: Count
+        op.fingerprint = _fingerprint(op, body)
+        return op, body
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,16 +70,16 @@ class Chunk:
 class OutputStream:
     """A command's output as it comes. Use it in a `with`; leaving early gives the call up."""
 
-    def __init__(self, stream: Stream, instance_id: str, offset: int) -> None:
+    def __init__(self, stream: Stream[CommandResult], instance_id: str, offset: int) -> None:
         self.instance_id = instance_id
         self._stream = stream
         self._offset = offset
 
     @classmethod
-    async def accepted(cls, stream: Stream, offset: int) -> Self:
+    async def accepted(cls, stream: Stream[CommandResult], offset: int) -> Self:
         message = await stream.accepted()
         try:
-            return cls(stream, message.parse(_Acceptance).instance_id, offset)
+            return cls(stream, message.parse(ops.Acceptance).instance_id, offset)
         except LinkLost:
             stream.close()
             raise
@@ -145,15 +87,15 @@ class OutputStream:
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         with _Queueing() as queueing:
             while (message := await self._stream.receive()) is not None:
-                if queueing.note(message):
+                if (progress := queueing.note(message)).queued is not None:
                     continue
                 self._offset += len(message.body)
                 if len(message.body) > frames.CHUNK_BYTES or self._offset >= 2**63:
                     raise LinkLost("the guest sent more output at once than it may")
-                yield Chunk(bool(message.header.get("stream")), message.body, self._offset)
+                yield Chunk(bool(progress.stream), message.body, self._offset)
 
     async def result(self) -> CommandResult:
-        return (await self._stream.result()).parse(CommandResult)
+        return await self._stream.result()
 
     def __enter__(self) -> Self:
         return self
@@ -168,23 +110,21 @@ class Sessions:
         self._deadline = deadline
 
     async def create(self, session_id: str, cwd: str, env: Mapping[str, str], user: str) -> SessionRecord:
-        args: dict[str, object] = {"cwd": cwd, "env": env, "user": user}
-        args.update(fingerprint=_fingerprint(args), id=session_id)
-        return (await self._link.call("session.create", args, self._deadline)).parse(SessionRecord)
+        op = ops.CreateSession(id=session_id, cwd=cwd, env=dict(env), user=user)
+        op.fingerprint = _fingerprint(op)
+        return await self._link.call(op, self._deadline)
 
     async def get(self, session_id: str) -> SessionRecord:
-        return (await self._link.call("session.get", {"id": session_id}, self._deadline)).parse(SessionRecord)
+        return await self._link.call(ops.GetSession(id=session_id), self._deadline)
 
     async def page(self, after: str, size: int) -> tuple[list[SessionRecord], bool]:
         """The sessions whose ids follow `after`, and whether there are more."""
-        reply = await self._link.call("session.list", {"after": after, "size": size}, self._deadline)
-        page = reply.parse(_SessionPage)
+        page = await self._link.call(ops.ListSessions(after=after, size=size), self._deadline)
         return page.sessions, page.more
 
     async def delete(self, session_id: str) -> float:
-        """Returns when the last process had ended."""
-        reply = await self._link.call("session.delete", {"id": session_id}, self._deadline)
-        return reply.parse(_Deletion).time
+        """Returns the time at which the session's last process had ended."""
+        return (await self._link.call(ops.DeleteSession(id=session_id), self._deadline)).time
 
 
 class Commands:
@@ -195,64 +135,60 @@ class Commands:
         self._deadline = deadline
 
     async def execute(self, request: CommandRequest) -> tuple[Completion, bytes, bytes]:
-        """With the end of its stdout and of its stderr."""
-        args, body = request.encode()
+        """Also returns the end of its stdout and of its stderr."""
+        op, body = request.encode(ops.Exec)
         with _Queueing() as queueing:
-            reply = await self._link.call(
-                "command.exec", args, self._deadline, body=body, phase="exec", on_message=queueing.note
-            )
-        completion = reply.parse(Completion)
+            async with self._deadline.phase("exec"):
+                with self._link.open(op, self._deadline, body=body, phase="exec") as stream:
+                    reply = await stream.end(queueing.note)
+        completion = parse_reply(ops.Exec, reply)
         stdout, stderr = reply.body[: completion.stdout_bytes], reply.body[completion.stdout_bytes :]
         return completion, stdout[-request.max_output_bytes :], stderr[-request.max_output_bytes :]
 
     async def stream_execute(self, request: CommandRequest, offset: int) -> OutputStream:
-        args, body = request.encode()
-        args["offset"] = offset
-        stream = self._link.open("command.stream_exec", args, self._deadline, body=body, phase="exec")
+        op, body = request.encode(ops.StreamExec)
+        op.offset = offset
+        stream = self._link.open(op, self._deadline, body=body, phase="exec")
         return await OutputStream.accepted(stream, offset)
 
     async def start(self, request: CommandRequest) -> CommandRecord:
-        args, body = request.encode()
-        reply = await self._link.call("command.start", args, self._deadline, body=body, phase="exec")
-        return reply.parse(CommandRecord)
+        op, body = request.encode(ops.StartCommand)
+        return await self._link.call(op, self._deadline, body=body, phase="exec")
 
     async def stream(self, command_id: str, offset: int) -> OutputStream:
-        args = {"id": command_id, "offset": offset}
-        stream = self._link.open("command.stream", args, self._deadline, phase="exec")
-        return await OutputStream.accepted(stream, offset)
+        op = ops.StreamCommand(id=command_id, offset=offset)
+        return await OutputStream.accepted(self._link.open(op, self._deadline, phase="exec"), offset)
 
     async def get(self, command_id: str) -> CommandRecord:
-        return (await self._link.call("command.get", {"id": command_id}, self._deadline)).parse(CommandRecord)
+        return await self._link.call(ops.GetCommand(id=command_id), self._deadline)
 
     async def page(self, session_id: str, after: int, size: int) -> tuple[list[CommandRecord], int]:
-        """With the `after` of the next page, or 0."""
-        args = {"session_id": session_id, "after": after, "size": size}
-        page = (await self._link.call("command.list", args, self._deadline)).parse(_CommandPage)
+        """Also returns the `after` of the next page, or 0."""
+        op = ops.ListCommands(session_id=session_id, after=after, size=size)
+        page = await self._link.call(op, self._deadline)
         return page.commands, page.after
 
     async def write_stdin(self, command_id: str, data: bytes, offset: int | None, close: bool) -> int:
         """Returns how many bytes the command has taken in all."""
-        args = {"id": command_id, "offset": offset, "close": close}
-        reply = await self._link.call("command.write_stdin", args, self._deadline, body=data)
-        return reply.parse(_Progress).offset
+        op = ops.WriteStdin(id=command_id, offset=offset, close=close)
+        return (await self._link.call(op, self._deadline, body=data)).offset
 
     async def resize_terminal(self, command_id: str, size: tuple[int, int]) -> None:
-        await self._link.call("command.resize_terminal", {"id": command_id, "size": size}, self._deadline)
+        await self._link.call(ops.ResizeTerminal(id=command_id, size=size), self._deadline)
 
     async def kill(self, command_id: str, signal: int) -> CommandRecord:
-        reply = await self._link.call("command.kill", {"id": command_id, "signal": signal}, self._deadline)
-        return reply.parse(CommandRecord)
+        return await self._link.call(ops.KillCommand(id=command_id, signal=signal), self._deadline)
 
 
 class _Queueing:
-    """Follows what a guest says of a command's wait for its turn, to name the phase if time runs out."""
+    """If the deadline passes while the command waits for its turn, the error's phase is "queueing"."""
 
     _queued = False
 
-    def note(self, message: Message) -> bool:
-        """Whether the message was about that."""
-        self._queued = message.header.get("queued") is True
-        return "queued" in message.header
+    def note(self, message: Message) -> ops.Progress:
+        progress = message.parse(ops.Progress)
+        self._queued = progress.queued is True
+        return progress
 
     def __enter__(self) -> Self:
         return self
@@ -265,8 +201,9 @@ class _Queueing:
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
-def _fingerprint(args: Mapping[str, object], body: bytes = b"") -> str:
-    """Guests keep these across upgrades of the server. Unset fields are left out, so new ones change none."""
-    digest = hashlib.sha256(_canonical({key: value for key, value in args.items() if value}).encode())
+def _fingerprint(op: ops.CreateSession | ops.NewCommand[Any], body: bytes = b"") -> str:
+    """Guests store these, so they must never change. Unset arguments are left out, so more can be added."""
+    args = {name: value for name, value in vars(op).items() if value and name not in ("id", "secret_env")}
+    digest = hashlib.sha256(_canonical(args).encode())
     digest.update(body)
     return digest.hexdigest()[:32]

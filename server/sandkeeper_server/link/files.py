@@ -2,56 +2,40 @@
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Annotated, Generic, NamedTuple, Self, TypeVar
-
-from pydantic import Field, TypeAdapter, ValidationError
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from sandkeeper_guest.frames import CHUNK_BYTES
+from sandkeeper_guest.protocol import files as ops
+from sandkeeper_guest.protocol.values import MAX_PAGE_SIZE as MAX_PAGE_SIZE
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.link.link import Link, Stream
-from sandkeeper_server.link.replies import Count, LinkLost, Message
 
+R = TypeVar("R")
 T = TypeVar("T")
-MAX_PAGE_SIZE = 10_000
-_UInt32 = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class FileStatus(NamedTuple):
+    """The protocol's `FileRow`, with names."""
+
     path: str
-    mode: _UInt32
-    """With the bits that give its type."""
-    size: Count
+    mode: int
+    size: int
     modify_time_ns: int
-    uid: _UInt32
-    gid: _UInt32
+    uid: int
+    gid: int
     symlink_target: str
 
 
 class Page(NamedTuple):
-    entries: Annotated[list[FileStatus], Field(max_length=MAX_PAGE_SIZE, fail_fast=True)]
+    entries: list[FileStatus]
     last_name: str
     """Where the next page begins, or empty if there is none."""
-
-
-def _reader(kind: TypeAdapter[T]) -> Callable[[Message], T]:
-    def read(result: Message) -> T:
-        try:
-            return kind.validate_json(result.body)
-        except ValidationError:
-            raise LinkLost("the guest sent a malformed result") from None
-
-    return read
-
-
-_status = _reader(TypeAdapter(FileStatus))
-_page = _reader(TypeAdapter(Page))
-_count: Callable[[Message], int] = _reader(TypeAdapter(Count))
 
 
 class _Transfer:
     """Leaving its `with` block early cancels it."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream[Any]) -> None:
         self._stream = stream
 
     def __enter__(self) -> Self:
@@ -69,9 +53,9 @@ class Download(_Transfer):
 
 
 class Upload(_Transfer, Generic[T]):
-    def __init__(self, stream: Stream, read_result: Callable[[Message], T]) -> None:
+    def __init__(self, stream: Stream[R], read_result: Callable[[R], T]) -> None:
         super().__init__(stream)
-        self._read_result = read_result
+        self._read_result: Callable[[Any], T] = read_result
 
     async def send(self, data: bytes) -> None:
         for chunk in _chunks(data):
@@ -98,37 +82,41 @@ class Files:
     deadline: Deadline
 
     async def read(self, path: str, offset: int, length: int | None) -> Download:
-        return Download(await self._open("file.read", "download", path=path, offset=offset, length=length))
+        op = ops.Read(user=self.user, path=path, offset=offset, length=length)
+        return Download(await self._open(op, "download"))
 
     async def write(self, path: str, mode: int | None) -> Upload[FileStatus]:
-        return Upload(await self._open("file.write", "upload", path=path, mode=mode), _status)
+        stream = await self._open(ops.Write(user=self.user, path=path, mode=mode), "upload")
+        return Upload(stream, lambda row: FileStatus(*row))
 
     async def pack(self, path: str) -> Download:
-        return Download(await self._open("file.pack", "download", path=path))
+        return Download(await self._open(ops.Pack(user=self.user, path=path), "download"))
 
     async def unpack(self, path: str) -> Upload[int]:
-        return Upload(await self._open("file.unpack", "upload", path=path), _count)
+        return Upload(await self._open(ops.Unpack(user=self.user, path=path), "upload"), int)
 
     async def stat(self, path: str, *, follow: bool) -> FileStatus:
-        return _status(await self._call("file.stat", path=path, follow=follow))
+        return FileStatus(*await self._call(ops.Stat(user=self.user, path=path, follow=follow)))
 
     async def list(self, path: str, after: str, limit: int) -> Page:
-        return _page(await self._call("file.list", path=path, after=after, limit=limit))
+        rows, last_name = await self._call(ops.List(user=self.user, path=path, after=after, limit=limit))
+        return Page([FileStatus(*row) for row in rows], last_name)
 
     async def make_directory(self, path: str, mode: int | None) -> FileStatus:
-        return _status(await self._call("file.make_directory", path=path, mode=mode))
+        return FileStatus(*await self._call(ops.MakeDirectory(user=self.user, path=path, mode=mode)))
 
     async def move(self, path: str, destination: str, *, overwrite: bool) -> FileStatus:
-        return _status(await self._call("file.move", path=path, destination=destination, overwrite=overwrite))
+        op = ops.Move(user=self.user, path=path, destination=destination, overwrite=overwrite)
+        return FileStatus(*await self._call(op))
 
     async def remove(self, path: str, *, recursive: bool) -> None:
-        await self._call("file.remove", path=path, recursive=recursive)
+        await self._call(ops.Remove(user=self.user, path=path, recursive=recursive))
 
-    async def _call(self, op: str, **args: object) -> Message:
-        return await self.link.call(op, {"user": self.user, **args}, self.deadline)
+    async def _call(self, op: ops.FileOp[R]) -> R:
+        return await self.link.call(op, self.deadline)
 
-    async def _open(self, op: str, phase: str, **args: object) -> Stream:
+    async def _open(self, op: ops.FileOp[R], phase: str) -> Stream[R]:
         async with self.deadline.phase(phase):
-            stream = self.link.open(op, {"user": self.user, **args}, self.deadline, phase=phase)
+            stream = self.link.open(op, self.deadline, phase=phase)
             await stream.accepted()
         return stream

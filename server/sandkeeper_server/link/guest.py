@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Self
 
+from sandkeeper_guest.protocol import supervision as ops
+from sandkeeper_guest.protocol.supervision import GuestStatus, Health
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError
-from sandkeeper_server.link.link import Header, Link, Stream
-from sandkeeper_server.link.replies import Count, GuestDraining, LinkLost, Reply, Time
+from sandkeeper_server.link.link import Link, Stream
+from sandkeeper_server.link.replies import GuestDraining, LinkLost
 from sandkeeper_server.link.reports import (
-    GuestStatus,
-    Health,
     LogEntry,
     LogSource,
     Notice,
@@ -22,12 +22,12 @@ from sandkeeper_server.link.reports import (
     notices,
 )
 from sandkeeper_server.link.stream import ByteStream
-from sandkeeper_server.spec import SandboxSpec
+from sandkeeper_server.spec import HealthCheck, SandboxSpec
 
 MAX_LOG_TAIL = 10_000
 LOG_GAP = "the log outran this reader; some lines are missing here"
 _LOG_BATCH_ENTRIES = 500
-# Twice what an honest guest keeps of either.
+# Twice the size of the outbox, which is larger than the log.
 _MAX_READ_BYTES = 8 << 20
 
 
@@ -43,12 +43,6 @@ class GuestConfig:
     """Whether commands get the variables that point to the egress proxy."""
     users: bool = False
     """Whether the provider has more than one user."""
-
-
-class _LogProgress(Reply):
-    after: Count | None = None
-    skipped_to: Count | None = None
-    time: Time = 0
 
 
 class Guest:
@@ -67,26 +61,26 @@ class Guest:
         Later calls change only the secrets and the proxy. A spec that does not fit the sandbox's files is
         USER_NOT_FOUND or INVALID_ARGUMENT.
         """
-        spec = config.spec
-        args = {
-            "sandbox_uid": config.sandbox_uid,
-            "instance_id": config.instance_id,
-            "generation": config.generation,
-            "env": spec.env,
-            "user": spec.user,
-            "workdir": spec.workdir,
-            "main_command": spec.main_command,
-            "port": spec.port,
-            "health_check": spec.health_check and spec.health_check.model_dump(),
-            "secret_env": dict(config.secret_env),
-            "proxy": config.proxy,
-            "users": config.users,
-        }
-        return await self._report("guest.configure", args, deadline)
+        spec, check = config.spec, config.spec.health_check
+        op = ops.Configure(
+            sandbox_uid=config.sandbox_uid,
+            instance_id=config.instance_id,
+            generation=config.generation,
+            env=dict(spec.env),
+            user=spec.user,
+            workdir=spec.workdir,
+            main_command=spec.main_command,
+            port=spec.port,
+            health_check=None if check is None else _health_check(check),
+            secret_env=dict(config.secret_env),
+            proxy=config.proxy,
+            users=config.users,
+        )
+        return await self._report(op, deadline)
 
     async def wait_ready(self, deadline: Deadline) -> GuestStatus:
         """Wait for the first passed health check. START_FAILED if the main command has ended by then."""
-        status = (await self.link.call("guest.wait_ready", None, deadline, phase="health")).parse(GuestStatus)
+        status = await self.link.call(ops.WaitReady(), deadline, phase="health")
         if status.main_exit is not None:
             metadata = {"exit_code": str(status.main_exit.exit_code)}
             raise SandkeeperError(Reason.START_FAILED, status.main_exit.detail, metadata=metadata)
@@ -96,40 +90,35 @@ class Guest:
 
     async def status(self, deadline: Deadline) -> GuestStatus:
         """The heartbeat. It is not activity."""
-        return await self._report("guest.status", None, deadline)
+        return await self._report(ops.GetStatus(), deadline)
 
     async def check_health(self, deadline: Deadline) -> Health:
         """Run the health check now, whatever the periodic ones say."""
-        return (await self.link.call("guest.check_health", None, deadline, phase="health")).parse(Health)
+        return await self.link.call(ops.CheckHealth(), deadline, phase="health")
 
     async def drain(self, if_idle_for: float | None, deadline: Deadline) -> GuestStatus:
         """Refuse new work from now on: always, or only if idle for that long. `draining` is the answer."""
-        return (await self.link.call("guest.drain", {"if_idle_for": if_idle_for}, deadline)).parse(
-            GuestStatus
-        )
+        return await self.link.call(ops.Drain(if_idle_for=if_idle_for), deadline)
 
     async def undrain(self, deadline: Deadline) -> None:
         """Take work again. After a shutdown, this runs the main command again."""
-        await self.link.call("guest.undrain", None, deadline)
+        await self.link.call(ops.Undrain(), deadline)
 
     async def shutdown(self, grace: float, deadline: Deadline) -> GuestStatus:
         """Drain, end every process (SIGTERM, then SIGKILL) and save state. The log and outbox stay open."""
-        reply = await self.link.call("guest.shutdown", {"grace": grace}, deadline, phase="terminate")
-        return reply.parse(GuestStatus)
+        return await self.link.call(ops.Shutdown(grace=grace), deadline, phase="terminate")
 
     async def read_outbox(self, after: int, deadline: Deadline) -> list[Notice]:
         """The notices past `after` that are there now."""
         found: list[Notice] = []
-        with self.link.open("outbox.read", {"after": after, "follow": False}, deadline) as stream:
+        with self.link.open(ops.ReadOutbox(after=after, follow=False), deadline) as stream:
             async for batch in _bounded_batches(stream):
                 found += notices(batch, found[-1].position if found else after)
         return found
 
     async def follow_outbox(self, after: int) -> AsyncGenerator[list[Notice]]:
         """Batches of notices in rising order, until the link is lost. Each stays until it is acknowledged."""
-        with self.link.open(
-            "outbox.read", {"after": after, "follow": True}, Deadline.after(math.inf)
-        ) as stream:
+        with self.link.open(ops.ReadOutbox(after=after, follow=True), Deadline.after(math.inf)) as stream:
             while message := await stream.receive():
                 if batch := list(notices(message.body, after)):
                     after = batch[-1].position
@@ -137,16 +126,15 @@ class Guest:
         raise LinkLost("the guest ended its outbox")
 
     async def acknowledge(self, position: int, deadline: Deadline) -> None:
-        await self.link.call("outbox.acknowledge", {"position": position}, deadline)
+        await self.link.call(ops.Acknowledge(position=position), deadline)
 
     async def read_log(
         self, deadline: Deadline, *, tail: int = MAX_LOG_TAIL, after: int | None = None
     ) -> list[LogEntry]:
         """The last `tail` entries, at most `MAX_LOG_TAIL`, of those past `after`."""
         entries: deque[LogEntry] = deque(maxlen=min(tail, MAX_LOG_TAIL))
-        args = {"after": after, "tail": entries.maxlen, "follow": False}
-        with self.link.open("log.read", args, deadline) as stream:
-            after = (await stream.accepted()).parse(_LogProgress).after or 0
+        with self.link.open(ops.ReadLog(after=after, tail=entries.maxlen, follow=False), deadline) as stream:
+            after = (await stream.accepted()).parse(ops.LogProgress).after or 0
             async for batch in _bounded_batches(stream):
                 found = list(islice(log_entries(batch, after), MAX_LOG_TAIL))
                 entries += found
@@ -161,10 +149,10 @@ class Guest:
         CURSOR_EXPIRED if, without `tail`, entries past `after` are gone already. A reader that falls behind
         later gets a line from the service in place of what it missed.
         """
-        with self.link.open("log.read", {"after": after, "tail": tail, "follow": follow}, deadline) as stream:
-            position = (await stream.accepted()).parse(_LogProgress).after or 0
+        with self.link.open(ops.ReadLog(after=after, tail=tail, follow=follow), deadline) as stream:
+            position = (await stream.accepted()).parse(ops.LogProgress).after or 0
             while message := await stream.receive():
-                progress = message.parse(_LogProgress)
+                progress = message.parse(ops.LogProgress)
                 if progress.skipped_to is not None:
                     position = progress.skipped_to
                     yield [LogEntry(position, progress.time, LogSource.SERVICE, "stderr", "", LOG_GAP)]
@@ -178,7 +166,7 @@ class Guest:
     async def append_log(self, lines: Sequence[str] | str, deadline: Deadline) -> None:
         """Write lines to the log as the service."""
         await self.link.call(
-            "log.append", {"lines": [lines] if isinstance(lines, str) else list(lines)}, deadline
+            ops.AppendLog(lines=[lines] if isinstance(lines, str) else list(lines)), deadline
         )
 
     @property
@@ -192,14 +180,25 @@ class Guest:
     async def wait_closed(self) -> None:
         await self.link.wait_closed()
 
-    async def _report(self, op: str, args: Header | None, deadline: Deadline) -> GuestStatus:
+    async def _report(self, op: ops.Configure | ops.GetStatus, deadline: Deadline) -> GuestStatus:
         asked_at = asyncio.get_running_loop().time()
-        status = (await self.link.call(op, args, deadline)).parse(GuestStatus)
+        status = await self.link.call(op, deadline)
         self.link.note_clock(status.clock, asked_at)
         return status
 
 
-async def _bounded_batches(stream: Stream) -> AsyncGenerator[bytes]:
+def _health_check(check: HealthCheck) -> "ops.HealthCheck":
+    return {
+        "http_path": check.http_path,
+        "tcp_port": check.tcp_port,
+        "command": check.command,
+        "interval": check.interval,
+        "timeout": check.timeout,
+        "failure_threshold": check.failure_threshold,
+    }
+
+
+async def _bounded_batches(stream: Stream[None]) -> AsyncGenerator[bytes]:
     total = 0
     while message := await stream.receive():
         total += len(message.body)

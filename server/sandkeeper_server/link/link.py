@@ -7,25 +7,28 @@ import asyncio
 import contextvars
 import math
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
-from typing import Self
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Generic, Self, TypeVar
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.protocol import FEATURES
+from sandkeeper_guest.protocol.op import Op, Struct
+from sandkeeper_guest.protocol.supervision import Configure, GetStatus
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
-from sandkeeper_server.link.replies import LinkLost, Message, refusal
+from sandkeeper_server.link.replies import GuestOutdated, LinkLost, Message, parse_reply, refusal
 from sandkeeper_server.link.stream import ByteStream
 from sandkeeper_server.observability.tracing import current_trace_id
 
-Header = Mapping[str, object]
+R = TypeVar("R")
 
 # Requests that a guest has not read yet. Past this it has stalled, and more would only fill the server.
 _MAX_UNSENT_BYTES = 128 << 20
-# Frames that nobody waits for cost the guest nothing to send, so they are read at a bounded rate.
+# No window limits frames that nobody waits for, so reading pauses after this many in a row.
 _MAX_STRAY_FRAMES = 1000
 _STRAY_PAUSE = 0.1
-# These bring a reading of the guest's clock, so they must work however wrong the last one has become.
-_CLOCK_OPS = ("guest.configure", "guest.status")
+# Their replies correct the estimate of the guest's clock, so a wrong estimate must not make them expire.
+_CLOCK_OPS = (Configure, GetStatus)
 _CLOCK_DRIFT = 1e-3
 _CLOCK_GRAIN = 0.005
 
@@ -35,7 +38,7 @@ class Link:
 
     def __init__(self, transport: ByteStream) -> None:
         self._transport = transport
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, Stream[Any]] = {}
         self._last_stream = 0
         self._last_written_stream = 0
         self._unsent: list[tuple[int, bytes]] = []
@@ -44,6 +47,7 @@ class Link:
         self._greeted = asyncio.Event()
         self._failed = asyncio.Event()
         self._cause = ""
+        self._missing_features: tuple[str, ...] = FEATURES
         self._clock_lead = math.inf
         self._clock_read_at = 0.0
         self._post(0, frames.encode(frames.HELLO, 0, {"protocol": frames.PROTOCOL}))
@@ -67,11 +71,21 @@ class Link:
     def closed(self) -> bool:
         return self._failed.is_set()
 
-    def open(
-        self, op: str, args: Header | None, deadline: Deadline, *, body: bytes = b"", phase: str = "guest"
-    ) -> "Stream":
+    def supports(self, op: Op[Any]) -> bool:
+        """Whether the guest has the op, and each of its arguments that is set."""
+        for feature in self._missing_features:
+            op_name, _, argument = feature.partition(":")
+            if op_name == op.op_name and (
+                not argument or getattr(op, argument) != getattr(type(op), argument)
+            ):
+                return False
+        return True
+
+    def open(self, op: Op[R], deadline: Deadline, *, body: bytes = b"", phase: str = "guest") -> "Stream[R]":
         """Send a request. The caller must close the stream, best by `with`; that cancels an unfinished op."""
         self._check_open()
+        if not self.supports(op):
+            raise GuestOutdated
         budget = deadline.remaining()
         if not budget:
             raise DeadlineExceeded(phase)
@@ -80,50 +94,36 @@ class Link:
             raise SandkeeperError(Reason.SANDBOX_BUSY, message, retry_after=1)
         number = self._last_stream + 1
         header = {
-            "op": op,
-            "args": args,
+            "op": op.op_name,
+            "args": op,
             "budget": None if budget == math.inf else budget,
-            "expires": self._on_guest_clock(deadline.expires_at) if op not in _CLOCK_OPS else None,
+            "expires": None if isinstance(op, _CLOCK_OPS) else self._on_guest_clock(deadline.expires_at),
             "trace": current_trace_id(),
         }
         self._post(number, _encode(frames.OPEN, number, header, body))
         self._last_stream = number
-        stream = self._streams[number] = Stream(self, number, deadline, phase)
+        stream = self._streams[number] = Stream(self, number, type(op), deadline, phase)
         return stream
 
-    async def call(
-        self,
-        op: str,
-        args: Header | None,
-        deadline: Deadline,
-        *,
-        body: bytes = b"",
-        phase: str = "guest",
-        on_message: Callable[[Message], object] = lambda _: None,
-    ) -> Message:
-        """One request and its result. Cancelling this cancels the op."""
+    async def call(self, op: Op[R], deadline: Deadline, *, body: bytes = b"", phase: str = "guest") -> R:
+        """One request and its checked reply. Cancelling this cancels the op."""
         async with deadline.phase(phase):
-            with self.open(op, args, deadline, body=body, phase=phase) as stream:
-                while stream._inbox or stream._last is None:
-                    if stream._inbox:
-                        on_message(stream._take())
-                    else:
-                        await stream._changed()
-                return stream._outcome()
+            with self.open(op, deadline, body=body, phase=phase) as stream:
+                return parse_reply(type(op), await stream.end())
 
     def note_clock(self, guest_time: float, asked_at: float) -> None:
         """Learn how far the guest's clock can be ahead, from a reading that it took after `asked_at`.
 
-        A budget alone would let a request that was held up on its way start after its caller has left.
+        Deadlines are sent on that clock, so that a delayed request does not start after its caller has left.
         """
         bound = self._on_guest_clock(asked_at)
-        # A slow answer says little, so a tighter bound stands, unless the guest's clock has outrun it.
+        # A slow answer gives a loose bound. An earlier, tighter one is kept unless this reading disproves it.
         answered_at = asyncio.get_running_loop().time()
         if bound is None or guest_time < bound or guest_time > bound + (answered_at - asked_at):
             self._clock_lead, self._clock_read_at = guest_time - asked_at, asked_at
 
     def _on_guest_clock(self, instant: float) -> float | None:
-        """Never earlier than the truth."""
+        """The latest that the guest's clock can show at `instant`, or None before its first reading."""
         latest = instant + self._clock_lead + _CLOCK_DRIFT * (instant - self._clock_read_at) + _CLOCK_GRAIN
         return latest if math.isfinite(latest) else None
 
@@ -159,7 +159,7 @@ class Link:
     def _cancel(self, number: int) -> None:
         if self._streams.pop(number, None) is None:
             return
-        # What has not left yet never does, so a request that waited behind a slow write never starts.
+        # Its unsent frames are dropped, so a request that waited behind a slow write never starts.
         self._unsent = [entry for entry in self._unsent if entry[0] != number]
         self._unsent_bytes = sum(len(frame) for _, frame in self._unsent)
         if number <= self._last_written_stream:
@@ -217,6 +217,9 @@ class Link:
         if not self._greeted.is_set():
             if frame.kind != frames.HELLO or frame.header().get("protocol") != frames.PROTOCOL:
                 raise frames.ProtocolError(f"it does not speak version {frames.PROTOCOL}")
+            features = frame.header().get("features")
+            listed = features if isinstance(features, list) else []
+            self._missing_features = tuple(feature for feature in FEATURES if feature not in listed)
             self._greeted.set()
             return True
         stream = self._streams.get(frame.stream)
@@ -232,10 +235,11 @@ class Link:
         return True
 
 
-class Stream:
+class Stream(Generic[R]):
     """One op in progress. Every wait ends by `deadline`. One task may send while another receives."""
 
-    def __init__(self, link: Link, number: int, deadline: Deadline, phase: str) -> None:
+    def __init__(self, link: Link, number: int, op: type[Op[R]], deadline: Deadline, phase: str) -> None:
+        self._op = op
         self.deadline = deadline
         self._link = link
         self._number = number
@@ -276,13 +280,22 @@ class Stream:
         while (message := await self.receive()) is not None:
             yield message
 
-    async def result(self) -> Message:
-        """What the op returned. Messages that are still unread are dropped."""
+    async def result(self) -> R:
+        """The op's checked reply. Messages that are still unread are dropped."""
         while await self.receive() is not None:
             pass
+        return parse_reply(self._op, self._outcome())
+
+    async def end(self, on_message: Callable[[Message], object] = lambda _: None) -> Message:
+        """The unchecked END frame. Unlike the other waits, this needs the caller to enforce the deadline."""
+        while self._inbox or self._last is None:
+            if self._inbox:
+                on_message(self._take())
+            else:
+                await self._changed()
         return self._outcome()
 
-    async def send(self, header: Header | None = None, body: bytes = b"") -> None:
+    async def send(self, header: Struct | None = None, body: bytes = b"") -> None:
         """Waits for credit. Raises the op's failure if it has failed, and does nothing if it has returned."""
         if not self._flow.may_send and self._last is None:
             async with self.deadline.phase(self._phase, traced=False):
@@ -357,7 +370,7 @@ class Stream:
             raise LinkLost(cause) from None
 
 
-def _encode(kind: int, number: int, header: Header | None, body: bytes) -> bytes:
+def _encode(kind: int, number: int, header: "frames.Header", body: bytes) -> bytes:
     frame = frames.encode(kind, number, header, body)
     if len(frame) > frames.MAX_FRAME_TO_GUEST:
         message = f"the request takes more than {frames.MAX_FRAME_TO_GUEST >> 20} MiB; send it in parts"

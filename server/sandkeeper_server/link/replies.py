@@ -1,21 +1,21 @@
 """What a guest says, checked before anything relies on it: sandboxed code may have taken the guest over."""
 
+import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, ValidationError, create_model
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.protocol import values
+from sandkeeper_guest.protocol.files import FileOp
+from sandkeeper_guest.protocol.op import Op, Struct
 from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError, printable
 
-Count = Annotated[int, Field(ge=0, lt=2**63)]
-"""A size, an offset or a position that fits the API's and the store's integers."""
-Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
-Time = Annotated[float, Field(ge=0, le=253402300799)]
-"""Seconds since the epoch, or a length of time, within what a Timestamp or a Duration can hold."""
-
-# A guest may speak only of what is inside its sandbox. It must not, say, make a client drop its key.
+# A guest may give only reasons about its own sandbox. UNAUTHENTICATED could make a client drop its key.
 _GUEST_REASONS = frozenset(
     {
         Reason.INVALID_ARGUMENT,
@@ -82,19 +82,21 @@ class GuestOutdated(SandkeeperError):
     def __init__(self) -> None:
         super().__init__(
             Reason.GUEST_OUTDATED,
-            "the sandbox was started by an older version of Sandkeeper, which lacks what this call needs; "
+            "an older server started this sandbox, and its guest lacks what this call needs; "
             "stop the sandbox and start it again, which keeps its files",
         )
 
 
 class Reply(BaseModel):
-    """The base of a header's model. Numbers are finite, and text has no lone surrogates."""
+    """Checks a guest's data. Numbers are finite, and text has no lone surrogates."""
 
     # Setting a length is what makes pydantic refuse text that cannot be encoded.
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, str_max_length=frames.MAX_FRAME_FROM_GUEST)
 
 
-R = TypeVar("R", bound=BaseModel)
+R = TypeVar("R")
+# The guest imports these names only for mypy, so its annotations are resolved against them here.
+_ANNOTATION_NAMES = vars(typing) | vars(values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,9 +111,39 @@ class Message:
 
 def parse(model: type[R], value: object) -> R:
     try:
-        return model.model_validate(value)
+        return cast(R, _validator(cast(Any, model)).validate_python(value))
     except ValidationError:
         raise LinkLost(f"the guest sent a malformed {model.__name__}") from None
+
+
+def parse_reply(op: type[Op[R]], end: Message) -> R:
+    """What the END frame holds, checked against the type that `op` declares for its reply."""
+    (kind,) = get_args(vars(op)["__orig_bases__"][0])
+    if kind is None:
+        return cast(R, None)
+    if not issubclass(op, FileOp):
+        return cast(R, end.parse(kind))
+    try:
+        return cast(R, _validator(_ANNOTATION_NAMES[kind]).validate_json(end.body))
+    except ValidationError:
+        raise LinkLost("the guest sent a malformed result") from None
+
+
+@cache
+def _validator(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(_for_pydantic(kind))
+
+
+def _for_pydantic(kind: Any) -> Any:
+    """The same type, in which each `Struct` is checked by a model with the same fields."""
+    if origin := get_origin(kind):
+        return (Union if origin is UnionType else origin)[tuple(map(_for_pydantic, get_args(kind)))]
+    if not (isinstance(kind, type) and issubclass(kind, Struct)):
+        return kind
+    hints = get_type_hints(kind, localns=_ANNOTATION_NAMES, include_extras=True)
+    fields: Any = {name: (_for_pydantic(hint), getattr(kind, name, ...)) for name, hint in hints.items()}
+    model = create_model(kind.__name__, __base__=Reply, **fields)
+    return Annotated[model, AfterValidator(lambda checked: kind(**vars(checked)))]
 
 
 def refusal(header: Mapping[str, Any], phase: str) -> SandkeeperError:

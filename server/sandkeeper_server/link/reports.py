@@ -1,4 +1,4 @@
-"""What a guest reports of its sandbox: status, notices and log entries."""
+"""The records that a guest keeps in its outbox and its log: notices and log entries."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,41 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sandkeeper_guest import frames
-from sandkeeper_server.link.replies import Count, Int32, LinkLost, Reply, Time, parse
+from sandkeeper_guest.protocol.values import Count, Time
+from sandkeeper_server.link.replies import LinkLost, Reply, parse
 
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,63}$")]
-_Detail = Annotated[str, Field(max_length=8192, pattern=r"^[^\x00]*$")]
 _MAX_NOTICE_BYTES = 16 << 10
-
-
-class Health(Reply):
-    healthy: bool
-    detail: _Detail = ""
-    time: Time
-    """When it was checked."""
-
-
-class MainExit(Reply):
-    exit_code: Int32
-    """As a shell reports it: 128 plus the signal, and 126 or 127 for a command that did not start."""
-    signal: Int32 = 0
-    detail: _Detail = ""
-    time: Time
-
-
-class GuestStatus(Reply):
-    idle_seconds: Time
-    busy: bool
-    followers: Count
-    """Log followers and idle terminals."""
-    draining: bool
-    health: Health
-    """With the failure threshold applied. Once the main command has exited, it is unhealthy."""
-    main_exit: MainExit | None
-    """None while the main command runs, when there is none, and when a shutdown ended it."""
-    outbox_position: Count
-    clock: Time = 0
-    """The guest's monotonic clock."""
 
 
 class NoticeKind(StrEnum):

@@ -2,6 +2,7 @@
 
 import math
 
+from sandkeeper_guest.protocol.tunnels import Accept, Connect
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.link.link import Link, Stream
 
@@ -12,7 +13,7 @@ MAX_TUNNELS = 256
 class Tunnel:
     """A lost link is a `SandkeeperError`, and a connection that the sandbox has closed an `OSError`."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream[None]) -> None:
         self._stream = stream
         self._sending = self._receiving = True
 
@@ -46,14 +47,13 @@ class Tunnel:
 async def connect_to_port(link: Link, port: int, deadline: Deadline, *, keep_awake: bool) -> Tunnel:
     """`deadline` is for connecting. The tunnel lasts until it is closed."""
     async with deadline.phase("connect"):
-        args = {"port": port, "keep_awake": keep_awake}
-        stream = link.open("tunnel.connect", args, Deadline.after(math.inf))
+        stream = link.open(Connect(port=port, keep_awake=keep_awake), Deadline.after(math.inf))
         await stream.accepted()
     return Tunnel(stream)
 
 
 async def accept_connection(link: Link) -> Tunnel:
     """Wait, for as long as it takes, until a program in the sandbox connects to the proxy's port."""
-    stream = link.open("tunnel.accept", None, Deadline.after(math.inf))
+    stream = link.open(Accept(), Deadline.after(math.inf))
     await stream.accepted()
     return Tunnel(stream)

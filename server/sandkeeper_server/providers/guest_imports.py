@@ -10,16 +10,7 @@ from pathlib import Path
 from sandkeeper_server.providers import guest_bundle
 
 # What the standard library imports on the guest's behalf, from inside functions.
-_LATE_IMPORTS = (
-    "bz2",
-    "copy",
-    "encodings.ascii",
-    "encodings.latin_1",
-    "gzip",
-    "lzma",
-    "traceback",
-    "warnings",
-)
+_LATE_IMPORTS = ("copy", "encodings.ascii", "encodings.latin_1", "traceback", "warnings")
 _LIST_FILES = """
 import sys
 for name in sys.argv[1:]:

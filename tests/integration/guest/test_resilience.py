@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.protocol.op import Op
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, SandkeeperError
 from sandkeeper_server.link.guest import Guest
@@ -105,9 +106,11 @@ async def test_links_share_one_guest_and_fail_apart(tmp_path):
 
 
 async def test_an_op_that_the_guest_lacks_says_what_to_do(tmp_path):
+    class Future(Op[None], name="future.op"): ...
+
     async with BareGuest(tmp_path) as bare:
         with pytest.raises(SandkeeperError, match="an older server started this sandbox"):
-            await bare.guest.link.call("future.op", None, soon())
+            await bare.guest.link.call(Future(), soon())
 
 
 async def test_a_request_that_arrives_after_its_deadline_never_starts(tmp_path):

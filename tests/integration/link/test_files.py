@@ -128,11 +128,11 @@ async def test_a_stalled_transfer_is_activity_and_holds_up_nothing_else(tmp_path
                 stalled.enter_context(await files.read("large", 0, None))
             waiting = asyncio.create_task(read(files, "large"))
             assert (await write(files, "small", b"x")).size == 1
-            assert (await bare.guest.status(Deadline.after(PATIENCE))).busy
+            assert (await bare.guest.status(Deadline.after(PATIENCE))).idle_seconds == 0
             assert not waiting.done()
         assert len(await waiting) == 8 << 20
         await eventually(lambda: not workers_of(bare))
-        assert not (await bare.guest.status(Deadline.after(PATIENCE))).busy
+        assert (await bare.guest.status(Deadline.after(PATIENCE))).idle_seconds > 0
 
 
 async def test_a_killed_worker_fails_its_call_and_leaves_nothing(tmp_path):

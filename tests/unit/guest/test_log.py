@@ -17,7 +17,7 @@ class Reader:
         self.entries = []
 
     async def send(self, header, body=b""):
-        self.after = header["after"] if header else self.after
+        self.after = header.after if header else self.after
         self.entries += log_entries(body, self.after)
 
 

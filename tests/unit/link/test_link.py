@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.protocol.op import Op
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
 from sandkeeper_server.link.guest import Guest
@@ -22,6 +23,12 @@ HELLO = frames.encode(frames.HELLO, 0, {"protocol": 1})
 
 def soon():
     return Deadline.after(60)
+
+
+def op(name):
+    class Played(Op[None], name=name): ...
+
+    return Played()
 
 
 class PlayedGuest:
@@ -44,7 +51,7 @@ class PlayedGuest:
         return self._frames.pop(0)
 
     async def refuse(self, **header):
-        with self.link.open("op", None, soon(), phase="exec") as stream:
+        with self.link.open(op("op"), soon(), phase="exec") as stream:
             await self.say(frames.ERROR, (await self.hear()).stream, header)
             with pytest.raises(SandkeeperError) as caught:
                 await stream.result()
@@ -73,7 +80,7 @@ async def test_a_peer_that_speaks_something_else_is_refused(greeting):
 
 
 async def test_a_silent_guest_costs_the_deadline_and_gets_a_cancel(played):
-    call = asyncio.create_task(played.link.call("op", None, Deadline.after(1), phase="exec"))
+    call = asyncio.create_task(played.link.call(op("op"), Deadline.after(1), phase="exec"))
     assert 0 < (await played.hear()).header()["budget"] <= 1
     with pytest.raises(DeadlineExceeded, match="exec"):
         await call
@@ -81,13 +88,13 @@ async def test_a_silent_guest_costs_the_deadline_and_gets_a_cancel(played):
 
 
 async def test_a_request_that_is_closed_before_it_leaves_is_never_sent(played):
-    played.link.open("abandoned", None, soon()).close()
-    with played.link.open("wanted", None, soon()):
+    played.link.open(op("abandoned"), soon()).close()
+    with played.link.open(op("wanted"), soon()):
         assert (await played.hear()).header()["op"] == "wanted"
 
 
 async def test_messages_come_before_the_failure_that_follows_them(played):
-    with played.link.open("op", None, soon()) as stream:
+    with played.link.open(op("op"), soon()) as stream:
         await played.say(frames.MESSAGE, 1, None, b"partial")
         await played.wire.close()
         await played.link.wait_closed()
@@ -97,14 +104,14 @@ async def test_messages_come_before_the_failure_that_follows_them(played):
 
 
 async def test_an_unread_stream_holds_up_no_other(played):
-    with played.link.open("slow", None, soon()), played.link.open("quick", None, soon()) as quick:
+    with played.link.open(op("slow"), soon()), played.link.open(op("quick"), soon()) as quick:
         await played.say(frames.MESSAGE, 1, None, bytes(frames.WINDOW))
         await played.say(frames.END, 2, {"answer": 42})
-        assert (await quick.result()).header == {"answer": 42}
+        assert (await quick.end()).header == {"answer": 42}
 
 
 async def test_sending_stops_at_the_window_until_credit_comes(played):
-    with played.link.open("op", None, soon()) as stream:
+    with played.link.open(op("op"), soon()) as stream:
         await stream.send(None, bytes(frames.WINDOW))
         blocked = asyncio.create_task(stream.send(None, b"more"))
         assert [(await played.hear()).kind for _ in range(2)] == [frames.OPEN, frames.MESSAGE]
@@ -125,19 +132,19 @@ async def test_sending_stops_at_the_window_until_credit_comes(played):
     ids=["past the window", "empty messages", "unearned credit", "malformed credit", "oversized"],
 )
 async def test_a_guest_that_breaks_the_rules_loses_its_link(played, lies):
-    with played.link.open("op", None, soon()):
+    with played.link.open(op("op"), soon()):
         for lie in lies:
             await played.say(*lie)
         await played.link.wait_closed()
     with pytest.raises(LinkLost, match="broke the protocol"):
-        played.link.open("op", None, soon())
+        played.link.open(op("op"), soon())
 
 
 async def test_unknown_kinds_and_streams_are_ignored(played):
-    with played.link.open("op", None, soon()) as stream:
+    with played.link.open(op("op"), soon()) as stream:
         for frame in ((99, 1), (frames.END, 7), (frames.OPEN, 1), (frames.END, 1, None, b"done")):
             await played.say(*frame)
-        assert (await stream.result()).body == b"done"
+        assert (await stream.end()).body == b"done"
 
 
 async def test_a_guest_may_give_only_reasons_about_its_own_sandbox(played):

@@ -7,13 +7,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from sandkeeper_guest.protocol.supervision import GuestStatus
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError
 from sandkeeper_server.lifecycle.ledger import Decide, Ledger
 from sandkeeper_server.lifecycle.waiting import join
 from sandkeeper_server.link.guest import Guest, GuestConfig
 from sandkeeper_server.link.replies import LinkLost
-from sandkeeper_server.link.reports import GuestStatus
 from sandkeeper_server.observability.tracing import leave_trace
 from sandkeeper_server.providers.contract import Instance, SandboxProvider
 from sandkeeper_server.spec import Network, NetworkMode

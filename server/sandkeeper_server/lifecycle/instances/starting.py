@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from sandkeeper_guest.protocol.supervision import GuestStatus
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError, printable
 from sandkeeper_server.lifecycle.instances.launch import InstanceEnded, Launch
@@ -15,7 +16,6 @@ from sandkeeper_server.lifecycle.requests.claims import Claims
 from sandkeeper_server.lifecycle.rules import changes, exits
 from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
 from sandkeeper_server.lifecycle.waiting import KeyedLock
-from sandkeeper_server.link.reports import GuestStatus
 from sandkeeper_server.observability.tracing import owned_span
 from sandkeeper_server.providers.contract import ProviderError
 from sandkeeper_server.providers.logs import InstanceLog

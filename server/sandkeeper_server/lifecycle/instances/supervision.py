@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from sandkeeper_guest.protocol.supervision import GuestStatus
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError, printable
 from sandkeeper_server.lifecycle.instances.outbox import Outbox
@@ -21,7 +22,6 @@ from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
 from sandkeeper_server.lifecycle.rules.decisions import EndIdle, Wait, Warn
 from sandkeeper_server.lifecycle.waiting import KeyedLock, backoff
 from sandkeeper_server.link.guest import Guest
-from sandkeeper_server.link.reports import GuestStatus
 from sandkeeper_server.spec import IdleAction
 from sandkeeper_server.store.event_model import EventReason
 from sandkeeper_server.store.records import SandboxRecord, State

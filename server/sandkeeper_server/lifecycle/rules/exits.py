@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sandkeeper_guest.protocol.supervision import MainExit
 from sandkeeper_server.errors import printable
-from sandkeeper_server.link.reports import MainExit
 from sandkeeper_server.providers.contract import InstanceInfo
 from sandkeeper_server.store.event_model import EventReason
 

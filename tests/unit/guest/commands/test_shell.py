@@ -10,7 +10,7 @@ from sandkeeper_guest.shell import shell
 from sandkeeper_guest.runtime.processes import Processes
 
 async def main():
-    shell._FIRST_LOOK = 1000
+    shell._FIRST_CHECK = 1000
     bash = shell.Shell(sys.argv[1], users.current(), lambda dump: print("dumped"))
     bash.start(Processes(), {}, b"")
     await bash.settle()

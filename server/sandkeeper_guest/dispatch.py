@@ -1,0 +1,37 @@
+"""From a call to the handler of its op."""
+
+from __future__ import annotations
+
+from sandkeeper_guest import ops  # noqa: F401
+from sandkeeper_guest.errors import Draining, GuestError
+from sandkeeper_guest.protocol.op import HANDLERS
+from sandkeeper_guest.protocol.supervision import Configure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from sandkeeper_guest.guest import Guest
+    from sandkeeper_guest.runtime.links import Call
+
+
+async def handle(guest: Guest, call: Call) -> Any:
+    if call.op not in HANDLERS:
+        _import_handlers(call.op)
+    if call.op not in HANDLERS:
+        raise GuestError("UNKNOWN_OP", f"this guest has no op {call.op!r}")
+    op, handler = HANDLERS[call.op]
+    if not guest.configured and op is not Configure:
+        raise Draining
+    return await handler(guest, call, op(**call.args))
+
+
+def _import_handlers(op_name: str) -> None:
+    """Importing a module registers its handlers. It is put off, so a sandbox loads only what it uses."""
+    match op_name.partition(".")[0]:
+        case "command" | "session":
+            import sandkeeper_guest.commands.ops
+        case "file":
+            import sandkeeper_guest.files.ops
+        case "tunnel":
+            import sandkeeper_guest.tunnels  # noqa: F401

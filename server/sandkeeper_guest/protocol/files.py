@@ -1,0 +1,55 @@
+"""The ops on files. `sandkeeper_guest.files.ops` hands each to a worker.
+
+An op that streams first sends an empty message, to say that it has begun. An upload counts only once the
+server has finished sending. A reply is the JSON in the body of END, and not its header.
+"""
+
+from __future__ import annotations
+
+from sandkeeper_guest.protocol.op import Op, R
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandkeeper_guest.protocol.values import Count, FilePage, FileRow  # noqa: F401
+
+
+class FileOp(Op[R]):
+    user: str
+    path: str
+
+
+class Read(FileOp[None], name="file.read"):
+    offset: int
+    length: int | None
+
+
+class Write(FileOp["FileRow"], name="file.write"):
+    mode: int | None
+
+
+class Stat(FileOp["FileRow"], name="file.stat"):
+    follow: bool
+
+
+class List(FileOp["FilePage"], name="file.list"):
+    after: str
+    limit: int
+
+
+class MakeDirectory(FileOp["FileRow"], name="file.make_directory"):
+    mode: int | None
+
+
+class Move(FileOp["FileRow"], name="file.move"):
+    destination: str
+    overwrite: bool
+
+
+class Remove(FileOp[None], name="file.remove"):
+    recursive: bool
+
+
+class Pack(FileOp[None], name="file.pack"): ...
+
+
+class Unpack(FileOp["Count"], name="file.unpack"): ...
