@@ -4,39 +4,8 @@ A reason that is newer than this client is raised as the base class of its code.
 timeouts are also instances of the matching built-in exception.
 """
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar
-
-if TYPE_CHECKING:
-    from sandkeeper.results import ExecResult
-
-
-class SandkeeperError(Exception):
-    """Base of everything that the client raises for a failed call."""
-
-    reason: str = ""
-    """The stable name of the failure; empty when it did not come from the server."""
-    by_reason: ClassVar[dict[str, type["SandkeeperError"]]] = {}
-
-    def __init_subclass__(cls, reason: str = "") -> None:
-        if reason:
-            cls.reason = reason
-            cls.by_reason[reason] = cls
-
-    def __init__(
-        self, message: str, *, metadata: Mapping[str, str] | None = None, retry_after: float | None = None
-    ) -> None:
-        super().__init__(message)
-        self.message = message
-        self.metadata = dict(metadata or {})
-        self.retry_after = retry_after
-        """Seconds after which the call may succeed, where the server knows."""
-
-
-class CommandFailedError(SandkeeperError):
-    """Raised by `ExecResult.check`."""
-
-    result: "ExecResult"
+from sandkeeper._base_error import SandkeeperError as SandkeeperError
+from sandkeeper.results import CommandFailedError as CommandFailedError
 
 
 class LocalServerError(SandkeeperError):

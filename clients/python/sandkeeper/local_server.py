@@ -60,7 +60,7 @@ class LocalServer:
             name: value for name, value in os.environ.items() if not name.upper().startswith("SANDKEEPER_")
         }
         with tempfile.TemporaryFile() as log:
-            # In a session of its own it outlasts Ctrl-C, so that the script's clean-up still reaches it.
+            # A session of its own keeps Ctrl-C from killing it, so the script can still clean up.
             self._process = subprocess.Popen(
                 [*command, "--ephemeral", *_flags(settings)],
                 stdin=subprocess.PIPE,

@@ -7,9 +7,11 @@ from typing import TypeAlias, TypedDict
 from sandkeeper._wire.encoding import (
     Data,
     Seconds,
+    Size,
     Text,
     argv,
     as_timedelta,
+    byte_count,
     count,
     duration,
     enum_value,
@@ -45,9 +47,9 @@ class SandboxOptions(TypedDict, total=False):
     health_check: HealthCheck | None
     restart_policy: RestartPolicy | None
     cpus: float | None
-    memory_bytes: int | None
+    memory_bytes: Size | None
     max_processes: int | None
-    disk_bytes: int | None
+    disk_bytes: Size | None
     gpu: str | None
     network: NetworkMode | None
     allowed_hosts: Sequence[str] | None
@@ -107,9 +109,9 @@ def sandbox_spec(options: SandboxOptions) -> sandbox_pb2.SandboxSpec:
         restart_policy=enum_value(sandbox_pb2.RestartPolicy, "restart_policy", options.get("restart_policy")),
         resources=sandbox_pb2.Resources(
             cpus=options.get("cpus") or 0,
-            memory_bytes=count("memory_bytes", options.get("memory_bytes")),
+            memory_bytes=byte_count("memory_bytes", options.get("memory_bytes")),
             max_processes=count("max_processes", options.get("max_processes")),
-            disk_bytes=count("disk_bytes", options.get("disk_bytes")),
+            disk_bytes=byte_count("disk_bytes", options.get("disk_bytes")),
             gpu=text("gpu", options.get("gpu")),
         ),
         network=_network(options.get("network"), options.get("allowed_hosts")),
@@ -150,7 +152,8 @@ def _network(mode: NetworkMode | None, hosts: Sequence[str] | None) -> sandbox_p
 def command_spec(command: CommandLine, options: CommandOptions, stdin: bytes) -> command_pb2.CommandSpec:
     _refuse_unknown(options, CommandOptions.__optional_keys__)
     return command_pb2.CommandSpec(
-        script=command if isinstance(command, str) else "",
+        # The API takes an empty script for a missing one. A blank one does nothing, as "" does in bash.
+        script=(command or " ") if isinstance(command, str) else "",
         argv=None if isinstance(command, str) else argv("command", command),
         stdin=stdin,
         env=text_map("env", options.get("env")),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Self, TypeAlias
 
-from sandkeeper.errors import CommandFailedError
+from sandkeeper._base_error import SandkeeperError
 
 CommandOutcome: TypeAlias = Literal[
     "exited", "signaled", "timed_out", "cancelled", "out_of_memory", "lost", "failed_to_start"
@@ -81,6 +81,12 @@ class ExecResult(CommandResult):
         return f"ExecResult({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
+class CommandFailedError(SandkeeperError):
+    """Raised by `ExecResult.check`."""
+
+    result: ExecResult
+
+
 @dataclass(frozen=True)
 class OutputChunk:
     """A piece of a command's output."""
@@ -89,6 +95,6 @@ class OutputChunk:
     data: bytes
     """The exact bytes, which may end within a character."""
     text: str = field(repr=False)
-    """The characters that are complete by now, so that the pieces of one stream join up."""
+    """`data` as UTF-8. A character that is split between two pieces is in the second."""
     next_offset: int
     """Where `Command.stream` goes on after this piece."""

@@ -45,9 +45,12 @@ def unpack(target: str, data: Iterable[bytes]) -> int:
         make_directories(target)
         with Directory(target) as root:
             extraction = Extraction(root, target)
-            for entry, content in _members(received.descriptor):
-                extraction.add(entry, content)
-            extraction.finish()
+            try:
+                for entry, content in _members(received.descriptor):
+                    extraction.add(entry, content)
+                extraction.finish()
+            finally:
+                extraction.restore_read_only()
     return count
 
 
@@ -132,6 +135,8 @@ class Extraction:
         self._target = target
         self._made: dict[_Parts, tuple[int, float] | None] = {}
         """New directories. Their modes and times wait until nothing more is put in them."""
+        self._read_only: list[tuple[_Parts, int]] = []
+        """Existing directories that were made writable for the extraction, with their own modes."""
 
     def add(self, entry: tarfile.TarInfo, content: Iterable[bytes]) -> None:
         parts = _parts(entry.name)
@@ -140,6 +145,8 @@ class Extraction:
                 os.close(self._reach(entry, parts))
                 if parts in self._made:
                     self._made[parts] = entry.mode & 0o777, entry.mtime
+                else:
+                    self._make_writable(entry, parts)
                 return
             directory = self._reach(entry, parts[:-1])
             try:
@@ -148,6 +155,25 @@ class Extraction:
                 os.close(directory)
         except OSError as error:
             raise FileFailure.of(error, os.path.join(self._target, *parts)) from None
+
+    def _make_writable(self, entry: tarfile.TarInfo, parts: _Parts) -> None:
+        """An earlier upload of the same archive may have left the directory read-only."""
+        directory = self._reach(entry, parts)
+        try:
+            status = os.fstat(directory)
+            if status.st_uid == os.geteuid() and status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
+                os.chmod(f"/proc/self/fd/{directory}", status.st_mode | stat.S_IRWXU)
+                self._read_only.append((parts, status.st_mode))
+        finally:
+            os.close(directory)
+
+    def restore_read_only(self) -> None:
+        for parts, mode in reversed(self._read_only):
+            directory = self._reach(tarfile.TarInfo("/".join(parts)), parts)
+            try:
+                os.chmod(f"/proc/self/fd/{directory}", mode)
+            finally:
+                os.close(directory)
 
     def finish(self) -> None:
         for parts, attributes in reversed(self._made.items()):

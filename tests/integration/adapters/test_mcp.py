@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import signal
 import subprocess
 import sys
@@ -94,3 +95,22 @@ async def test_the_model_is_told_about_errors_timeouts_and_what_was_cut(tools):
         assert "last 32768 bytes" in long.structured_content["notes"][0]
         first = (await agent.call_tool("read_file", {"path": "long"})).content[0].text
         assert first.endswith("é\n[The file goes on at offset 65535.]")
+
+
+async def test_a_tilde_is_the_home_as_in_the_shell(tools, box):
+    async with mcp.Client(tools) as agent:
+        await agent.call_tool("write_file", {"path": "~/note", "content": "one"})
+        await agent.call_tool("edit_file", {"path": "~/note", "old_text": "one", "new_text": "two"})
+        await agent.call_tool("write_file", {"path": "~backup", "content": "!"})
+        assert (await agent.call_tool("read_file", {"path": "~/note"})).content[0].text == "two"
+        assert "note" in (await agent.call_tool("list_directory", {"path": "~"})).content[0].text
+    assert box.output("cat ~/note ./~backup") == "two!"
+
+
+async def test_the_model_is_told_why_a_command_did_not_start(tools, monkeypatch):
+    in_absent_directory = functools.partialmethod(sandkeeper.AsyncSandbox.exec, cwd="/absent")
+    monkeypatch.setattr(sandkeeper.AsyncSandbox, "exec", in_absent_directory)
+    async with mcp.Client(tools) as agent:
+        result = (await agent.call_tool("shell", {"command": "true"})).structured_content
+    assert "'/absent': No such file" in result["stderr"]
+    assert "did not start" in result["notes"][0]

@@ -134,3 +134,26 @@ def test_a_session_is_apart_and_ends_with_its_block(box):
 
 def test_run_once_takes_files_and_input(client):
     assert client.run_once("cat in/a -", files={"in/a": "one "}, stdin="two").stdout == "one two"
+
+
+def test_an_empty_script_does_nothing(client, box):
+    results = [box.exec(""), box.spawn("").wait(), client.run_once("")]
+    assert [(result.exit_code, result.stdout, result.stderr) for result in results] == [(0, "", "")] * 3
+
+
+def test_the_output_limit_may_be_text(client, box):
+    script, limit = "yes | head -c 5000", {"max_output_bytes": "1KiB"}
+    results = [box.exec(script, **limit), box.spawn(script).wait(**limit), client.run_once(script, **limit)]
+    assert [len(result.stdout) for result in results] == [1024] * 3
+
+
+def test_check_says_why_a_command_did_not_start(box):
+    with pytest.raises(errors.CommandFailedError, match="did not start: cwd '/absent': No such file"):
+        box.exec("true", cwd="/absent").check()
+
+
+def test_wrong_arguments_name_the_class_that_was_called(client, box):
+    with pytest.raises(TypeError, match=r"^Sandbox\.exec\(\) missing"):
+        box.exec()
+    with pytest.raises(TypeError, match=r"^Client\.sandbox\(\) takes"):
+        client.sandbox(1, 2, 3)

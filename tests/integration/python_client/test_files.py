@@ -77,3 +77,35 @@ def test_a_link_planted_by_one_download_does_not_lead_the_next_outside(box, tmp_
     box.files.download("out", tmp_path / "target")
     assert os.listdir(outside) == []
     assert (tmp_path / "target/link/file").read_text() == "evil\n"
+
+
+@pytest.mark.parametrize("kind", [str, lambda path: path, lambda path: path.read_bytes().decode()])
+def test_an_archive_may_be_given_by_its_path(box, tmp_path, kind):
+    (tmp_path / "a").write_text("inside")
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        tar.add(tmp_path / "a", "a")
+    assert box.files.upload_archive(kind(tmp_path / "a.tar"), "out") == 1
+    assert box.files.read_text("out/a") == "inside"
+    with pytest.raises(FileNotFoundError, match=r"absent\.tar"):
+        box.files.upload_archive(str(tmp_path / "absent.tar"))
+
+
+def test_read_only_directories_can_be_uploaded_again_and_stay_read_only(box):
+    def upload(text, *more):
+        with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
+            for name, mode in (("cache", 0o555), ("cache/deep", 0o400)):
+                directory = tarfile.TarInfo(name)
+                directory.type, directory.mode = tarfile.DIRTYPE, mode
+                tar.addfile(directory)
+            for name in ("cache/a", "cache/deep/a", *more):
+                file = tarfile.TarInfo(name)
+                file.size, file.mode = len(text), 0o444
+                tar.addfile(file, io.BytesIO(text))
+        box.files.upload_archive(data.getvalue())
+
+    upload(b"first")
+    upload(b"second")
+    assert box.files.read_text("cache/a") == "second"
+    with pytest.raises(errors.NotDirectoryError):
+        upload(b"third", "cache/a/below-a-file")
+    assert [box.files.stat(name).mode for name in ("cache", "cache/deep")] == [0o555, 0o400]

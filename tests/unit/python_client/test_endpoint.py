@@ -1,6 +1,13 @@
 import pytest
 
 from sandkeeper._wire.endpoint import Endpoint
+from sandkeeper_server.admin.certificate import make_certificate
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    make_certificate(["localhost"], tmp_path)
+    return (tmp_path / "sandkeeper.crt").read_text()
 
 
 @pytest.mark.parametrize(
@@ -27,8 +34,8 @@ def test_a_malformed_address_is_refused_with_the_right_forms(address):
         Endpoint.resolve(address, "", "")
 
 
-def test_the_environment_supplies_what_is_not_given(monkeypatch, tmp_path):
-    (tmp_path / "ca.pem").write_text("-----BEGIN CERTIFICATE-----")
+def test_the_environment_supplies_what_is_not_given(monkeypatch, tmp_path, certificate):
+    (tmp_path / "ca.pem").write_text(certificate)
     monkeypatch.setenv("SANDKEEPER_ADDRESS", "localhost:7")
     monkeypatch.setenv("SANDKEEPER_API_KEY", "hunter2\r\n")
     monkeypatch.setenv("SANDKEEPER_CA_FILE", str(tmp_path / "ca.pem"))
@@ -41,3 +48,17 @@ def test_a_ca_file_without_a_certificate_is_named(tmp_path):
     (tmp_path / "key.pem").write_text("not a certificate")
     with pytest.raises(ValueError, match=r"key\.pem"):
         Endpoint.resolve("localhost:7", "", tmp_path / "key.pem")
+
+
+def test_a_ca_file_is_read_as_people_save_and_join_them(tmp_path, certificate):
+    (tmp_path / "ca.pem").write_text(f"\ufeff{certificate}# Zürich\n\ufeff{certificate}", newline="\r\n")
+    assert (
+        Endpoint.resolve("localhost:7", "", tmp_path / "ca.pem").root_certificates == 2 * certificate.encode()
+    )
+
+
+@pytest.mark.parametrize("damage", ["\n", "\né"])
+def test_a_damaged_ca_file_is_named(tmp_path, certificate, damage):
+    (tmp_path / "ca.pem").write_text(certificate.replace("\nM", damage))
+    with pytest.raises(ValueError, match=r"ca\.pem"):
+        Endpoint.resolve("localhost:7", "", tmp_path / "ca.pem")

@@ -140,7 +140,7 @@ class Connection:
         return response
 
     async def clean_up(self, work: Coroutine[Any, Any, object], pending: BaseException | None) -> None:
-        """Outlasts the caller's deadline and cancellation, and never hides the exception in flight."""
+        """Runs even after the caller's deadline or cancellation, and never replaces the current error."""
         try:
             with deadlines.cleanup_deadline():
                 await self.transport.uncancellable(work)
@@ -176,7 +176,7 @@ class Connection:
 
 
 class Retries:
-    """The back-off of one call. Its patience starts afresh whenever the call gets somewhere."""
+    """The back-off of one call. Its time for retries starts again whenever the call makes progress."""
 
     def __init__(self, connection: Connection, patience: float | None = None) -> None:
         self.expiry = deadlines.expiry()

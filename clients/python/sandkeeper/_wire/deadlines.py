@@ -19,7 +19,7 @@ def deadline(seconds: Seconds) -> AbstractContextManager[None]:
 
 
 def cleanup_deadline() -> AbstractContextManager[None]:
-    """Clean-up gets time of its own, since the caller's may be the reason for it."""
+    """Clean-up gets a new deadline, since it often runs because the caller's has passed."""
     return _expiring_at(time.monotonic() + CLEANUP_SECONDS)
 
 

@@ -3,7 +3,9 @@
 import math
 import os
 import re
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Mapping
+import sys
+import warnings
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
 from pathlib import PurePosixPath
@@ -15,9 +17,12 @@ from sandkeeper._wire.decoding import enum_numbers
 from sandkeeper._wire.transport import Transport
 
 CHUNK_BYTES = 256 * 1024
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?")
 _SURROGATE = re.compile("[\udc80-\udcff]")
 
 Seconds: TypeAlias = float | timedelta
+Size: TypeAlias = int | str
+"""Bytes, or text such as `"2GiB"`."""
 Text: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = str | bytes | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
 """Text is sent as UTF-8. Files and iterables are read as they are sent; async ones need `AsyncClient`."""
@@ -86,6 +91,22 @@ def count(name: str, value: float | None) -> int:
     return int(value or 0)
 
 
+def byte_count(name: str, size: Size | None, warn: Callable[[str], object] = warnings.warn) -> int:
+    """As in docker, units are powers of 1024, however they are spelled."""
+    if not isinstance(size, str):
+        return sys.maxsize if size == math.inf else count(name, size)
+    if not (found := _SIZE.fullmatch(size.strip().lower())):
+        raise ValueError(f"{name} must be a number of bytes or a size such as 512MiB or 1.5GiB, not {size!r}")
+    number, prefix, binary = found.groups("")
+    total = int(float(number) * 1024 ** " kmgt".index(prefix or " "))
+    if prefix and not binary:
+        warn(
+            f"{name} {size!r} is read in powers of 1024, as {total:,} bytes, but the server's settings would "
+            f"read it in powers of 1000; write {number}{prefix.upper()}iB"
+        )
+    return total
+
+
 def strings(values: Iterable[str] | None) -> list[str]:
     """One string is a list of one, not of its letters."""
     return [values] if isinstance(values, str) else list(values or ())
@@ -111,7 +132,7 @@ def as_bytes(data: str | bytes) -> bytes:
 
 
 def check_data(name: str, data: Data) -> None:
-    """Iterating over a mapping would send its keys."""
+    """A mapping is refused although it is iterable, since only its keys would be sent."""
     if isinstance(data, Mapping) or not (isinstance(data, Iterable | AsyncIterable) or hasattr(data, "read")):
         raise wrong_type(name, "text, bytes, an open file or an iterable of bytes", data)
 

@@ -2,6 +2,8 @@
 
 import ipaddress
 import os
+import re
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -9,6 +11,7 @@ from urllib.parse import urlsplit
 
 DEFAULT_PORT = 50051
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Endpoint:
     def resolve(
         cls, address: str | None, api_key: str | None, ca_file: str | os.PathLike[str] | None
     ) -> Self:
-        """None takes the value from the environment. A key leaves the host unencrypted only by `http://`."""
+        """None takes the value from the environment. Beyond this host, only `http://` turns TLS off."""
         address = _setting(address, "SANDKEEPER_ADDRESS") or DEFAULT_ADDRESS
         api_key = _setting(api_key, "SANDKEEPER_API_KEY")
         if not (api_key.isascii() and api_key.isprintable()):
@@ -62,7 +65,10 @@ def _is_loopback(host: str) -> bool:
 
 
 def _certificates(path: str) -> bytes:
-    pem = Path(path).expanduser().read_bytes()
-    if b"-----BEGIN CERTIFICATE-----" not in pem:
-        raise ValueError(f"the CA file {path} holds no PEM certificate")
-    return pem
+    """Only the certificates, without a byte order mark. gRPC reports a bad file as a failure to connect."""
+    pem = "\n".join(_CERTIFICATE.findall(Path(path).expanduser().read_text("ascii", "replace"))) + "\n"
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    except (ssl.SSLError, TypeError):
+        raise ValueError(f"the CA file {path} holds no PEM certificate, or a damaged one") from None
+    return pem.encode()

@@ -23,7 +23,7 @@ _EDITABLE_BYTES = 16 * 1024 * 1024
 
 _INSTRUCTIONS = "These tools act on an isolated Linux sandbox, not on the user's computer."
 
-Path = Annotated[str, Field(description="Absolute, or relative to the shell's initial directory.")]
+Path = Annotated[str, Field(description="Absolute, under ~/, or relative to the shell's initial directory.")]
 
 
 class ShellResult(BaseModel):
@@ -58,7 +58,7 @@ class _Tools:
         return ShellResult(
             exit_code=result.exit_code,
             stdout=result.stdout,
-            stderr=result.stderr,
+            stderr=result.stderr or result.start_error,
             notes=[note for note, applies in notes.items() if applies],
         )
 
@@ -67,7 +67,9 @@ class _Tools:
     ) -> str:
         """Read a text file. A long one comes in parts, each ending with the offset of the next."""
         with _told_to_model():
-            data = await self._files.read_bytes(path, offset=offset, length=_READ_BYTES + 1)
+            data = await self._files.read_bytes(
+                await self._expanded(path), offset=offset, length=_READ_BYTES + 1
+            )
         if len(data) <= _READ_BYTES:
             return data.decode(errors="replace")
         text, taken = codecs.utf_8_decode(data[:_READ_BYTES], "replace", False)
@@ -77,7 +79,7 @@ class _Tools:
         """Create or replace a text file, and create its parent directories."""
         with _told_to_model():
             async with self._changing:
-                info = await self._files.write(path, content)
+                info = await self._files.write(await self._expanded(path), content)
         return f"Wrote {info.size} bytes to {info.path}."
 
     async def edit_file(
@@ -86,6 +88,7 @@ class _Tools:
         """Replace `old_text`, which must occur exactly once in the file, with `new_text`."""
         with _told_to_model():
             async with self._changing:
+                path = await self._expanded(path)
                 data = await self._files.read_bytes(path, length=_EDITABLE_BYTES + 1)
                 if len(data) > _EDITABLE_BYTES:
                     raise ToolError(
@@ -99,16 +102,22 @@ class _Tools:
     async def list_directory(self, path: Path = ".") -> str:
         """List a directory, one entry a line: type, size in bytes, name."""
         with _told_to_model():
-            entries = await self._files.list(path)
+            entries = await self._files.list(await self._expanded(path))
         lines = [f"{entry.type}\t{entry.size}\t{entry.name}" for entry in entries[:_LISTED_ENTRIES]]
         if len(entries) > _LISTED_ENTRIES:
             lines.append(f"[{len(entries) - _LISTED_ENTRIES} more entries; use the shell to search them.]")
         return "\n".join(lines) or "[The directory is empty.]"
 
+    async def _expanded(self, path: str) -> str:
+        """A model expects `~` to be the home, as in the shell. To the file API it is an ordinary name."""
+        if path != "~" and not path.startswith("~/"):
+            return path
+        return (await self._sandbox.exec(["/bin/sh", "-c", "printf %s ~"])).check().stdout + path[1:]
+
 
 @contextmanager
 def _told_to_model() -> Iterator[None]:
-    """MCP withholds the message of any other exception."""
+    """MCP shows the model only a `ToolError`'s message."""
     try:
         yield
     except SandkeeperError as error:

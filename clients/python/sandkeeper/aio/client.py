@@ -8,7 +8,17 @@ from typing import Self, Unpack
 from sandkeeper import errors
 from sandkeeper._wire.connection import Connection
 from sandkeeper._wire.decoding import decode
-from sandkeeper._wire.encoding import Seconds, as_bytes, enum_value, new_id, remote_path, strings, text_map
+from sandkeeper._wire.encoding import (
+    Seconds,
+    Size,
+    as_bytes,
+    byte_count,
+    enum_value,
+    new_id,
+    remote_path,
+    strings,
+    text_map,
+)
 from sandkeeper._wire.endpoint import Endpoint
 from sandkeeper._wire.transport import AsyncioTransport, Transport
 from sandkeeper.aio import events, output
@@ -151,7 +161,7 @@ class AsyncClient:
         files: Mapping[str, str | bytes] | None = None,
         stdin: str | bytes = b"",
         timeout: Seconds | None = None,
-        max_output_bytes: int | None = None,
+        max_output_bytes: Size | None = None,
         **options: Unpack[SandboxOptions],
     ) -> ExecResult:
         """Writes `files` and runs one command in a throw-away sandbox, in one call that is never retried.
@@ -165,7 +175,7 @@ class AsyncClient:
                 for path, data in (files or {}).items()
             ],
             command=command_spec(command, {"timeout": timeout}, as_bytes(stdin)),
-            max_output_bytes=max_output_bytes or 0,
+            max_output_bytes=byte_count("max_output_bytes", max_output_bytes),
         )
         return output.captured(await self._connection.call_once(self._connection.sandboxes.RunOnce, request))
 
@@ -177,7 +187,7 @@ class AsyncClient:
         return [decode(Snapshot, snapshot) async for page in pages for snapshot in page.snapshots]
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
-        """Its forks keep their files."""
+        """Deletes a snapshot. Sandboxes that were made from it keep their files."""
         request = pb.DeleteSnapshotRequest(snapshot_id=snapshot_id)
         await self._connection.call_once(self._connection.sandboxes.DeleteSnapshot, request)
 

@@ -6,7 +6,7 @@ from typing import Unpack
 
 from sandkeeper._wire.connection import Retries
 from sandkeeper._wire.decoding import decode
-from sandkeeper._wire.encoding import Data, check_data, count, new_id, wrong_type
+from sandkeeper._wire.encoding import Data, Size, byte_count, check_data, count, new_id, wrong_type
 from sandkeeper.aio import output, stdin
 from sandkeeper.aio.output import DEFAULT_MAX_OUTPUT_BYTES, Capture, Progress
 from sandkeeper.aio.streams import AsyncCommandStream
@@ -40,17 +40,18 @@ class AsyncCommand:
         self.info = decode(CommandInfo, response.command)
         return self.info
 
-    async def wait(self, *, max_output_bytes: int = DEFAULT_MAX_OUTPUT_BYTES) -> ExecResult:
+    async def wait(self, *, max_output_bytes: Size = DEFAULT_MAX_OUTPUT_BYTES) -> ExecResult:
         """Waits for the end, and returns the output that the sandbox still has. Giving up kills nothing.
 
         To wait only so long, call it within `sandkeeper.deadline`.
         """
-        capture, offset = Capture(max_output_bytes), 0
+        limit = byte_count("max_output_bytes", max_output_bytes)
+        capture, offset = Capture(limit), 0
         while True:
             try:
                 return await capture.read(self.id, self._follow(offset))
             except OffsetOutOfRangeError as error:
-                capture, offset = Capture(max_output_bytes), int(error.metadata["offset"])
+                capture, offset = Capture(limit), int(error.metadata["offset"])
                 capture.truncated = True
 
     def stream(self, *, offset: int = 0) -> AsyncCommandStream:
@@ -111,7 +112,7 @@ class AsyncCommandRunner:
         self,
         command: CommandLine,
         *,
-        max_output_bytes: int = DEFAULT_MAX_OUTPUT_BYTES,
+        max_output_bytes: Size = DEFAULT_MAX_OUTPUT_BYTES,
         **options: Unpack[CommandOptions],
     ) -> ExecResult:
         """Runs a command to its end. One that fails is a result, not an exception; see `ExecResult.check`.
@@ -119,16 +120,17 @@ class AsyncCommandRunner:
         A script leaves its directory, variables and functions for the next. Past `max_output_bytes`, the end
         of each output is kept. If the call is cancelled or passes its deadline, the command is killed.
         """
-        capture = Capture(max_output_bytes)
+        limit = byte_count("max_output_bytes", max_output_bytes)
+        capture = Capture(limit)
         request, streamed_input = self._stream_request(command, None, options)
-        if streamed_input is not None or max_output_bytes > _UNARY_OUTPUT_BYTES:
+        if streamed_input is not None or limit > _UNARY_OUTPUT_BYTES:
             return await capture.read(request.command_id, self._run(request, streamed_input))
         whole = pb.ExecRequest(
             sandbox_id=request.sandbox_id,
             session_id=request.session_id,
             command_id=request.command_id,
             command=request.command,
-            max_output_bytes=max_output_bytes,
+            max_output_bytes=limit,
         )
         return output.captured(await self._target.call(self._connection.sessions.Exec, whole))
 

@@ -161,9 +161,21 @@ class AsyncFiles:
         await self._connection.retrying(attempt)
 
     async def upload_archive(
-        self, tar: Data, path: RemotePath = ".", *, on_progress: OnProgress = None
+        self, tar: Data | LocalPath, path: RemotePath = ".", *, on_progress: OnProgress = None
     ) -> int:
-        """Unpacks a tar archive into a directory, and returns the number of entries."""
+        """Unpacks a tar archive into a directory, and returns the number of entries.
+
+        `tar` is a local file's path, or the archive itself as bytes, an open file or an iterable of bytes.
+        """
+        # Text is a path unless it has a NUL, which every archive has and no path does.
+        if isinstance(tar, os.PathLike) or (isinstance(tar, str) and "\0" not in tar):
+            source = Path(tar)
+
+            def send() -> Awaitable[int]:
+                return self.upload_archive(packing.read(source), path, on_progress=on_progress)
+
+            # A pipe cannot be read a second time.
+            return await (self._connection.retrying(send) if await self._offload(source.is_file) else send())
         check_data("tar", tar)
         header = self._addressed(pb.UploadArchiveHeader, path)
 

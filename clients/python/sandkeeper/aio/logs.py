@@ -21,7 +21,7 @@ async def stream(
     connection: Connection, sandbox_id: str, tail: int | None, cursor: str | None, follow: bool
 ) -> AsyncGenerator[LogEntry | None, None]:
     request = pb.StreamLogsRequest(sandbox_id=sandbox_id, no_follow=not follow)
-    # A stream that has shown nothing yet needs a position too, or a break would lose what came meanwhile.
+    # Find a cursor first. Without one, a reconnection before the first line could skip lines.
     if cursor:
         request.cursor = cursor
     elif tail is None or not (newest := await last(connection, sandbox_id, 1)):

@@ -15,7 +15,7 @@ from sandkeeper.v1.stream_pb2 import OUTPUT_STREAM_STDERR
 DEFAULT_MAX_OUTPUT_BYTES = 64 * 1024 * 1024
 
 Progress = command_pb2.OutputChunk | command_pb2.CommandResult | None
-"""A command's stream, less its keep-alives. None says that the call is under way."""
+"""An item of a command's stream, without keep-alives. None means that the call has begun."""
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -51,7 +51,7 @@ class Feeder:
             pass  # A command need not read all of its input.
         except Exception as error:
             self.failure = error
-            # Closing the input instead would let the command take a part of it for the whole.
+            # Kill it: if we only closed its input, it would treat the part that it got as complete.
             kill = pb.KillCommandRequest(sandbox_id=target.sandbox_id, command_id=command_id)
             with suppress(SandkeeperError):
                 await target.connection.call(target.connection.sessions.KillCommand, kill)

@@ -51,7 +51,15 @@ def returning(
 ) -> Callable[Concatenate[Facade[Core], P], Wrapped]:
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     def call(self: Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> Wrapped:
-        return convert(method(self._core, *args, **kwargs))
+        try:
+            started = method(self._core, *args, **kwargs)
+        except TypeError as error:
+            # For wrong arguments Python names the asyncio class, which the caller never used.
+            error.args = (
+                str(error).replace(method.__qualname__, f"{type(self).__name__}.{method.__name__}"),
+            )
+            raise
+        return convert(started)
 
     return call
 

@@ -131,7 +131,7 @@ app.add_typer(webhooks, name="webhooks", rich_help_panel="More")
 
 
 def _leave(number: int, _frame: object) -> NoReturn:
-    """Unwinds, so that `run` destroys its sandbox and the terminal is put back."""
+    """Exits by an exception, so that `run` destroys its sandbox and the terminal is restored."""
     raise SystemExit(128 + number)
 
 

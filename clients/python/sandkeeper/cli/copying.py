@@ -74,7 +74,7 @@ def _download(files: Files, source: str, destination: str, show: bool) -> None:
     if _own_name(source) and (destination.endswith("/") or target.is_dir()):
         target /= _own_name(source)
         if target.is_symlink():
-            # An earlier download may have planted it.
+            # An earlier download from a hostile sandbox may have made this link.
             raise ValueError(f"{target} is a symlink; remove it, or name it as the destination to follow it")
     info = files.stat(source)
     with _progress(show, info.size if info.type == "file" else None) as on_progress:

@@ -66,7 +66,7 @@ def events(
         if not follow:
             return
         cursor = newest[0].cursor if newest else None
-    # With no cursor by now, all that is kept is wanted, or is new.
+    # No cursor here means that every event is wanted, or that there were none yet.
     with (
         client.watch_events(
             sandbox_id=sandbox, event_types=types, labels=labels, cursor=cursor, from_beginning=True

@@ -155,7 +155,7 @@ def exit_as(result: CommandResult, argv: list[str] | None = None) -> NoReturn:
 
 
 def _hint(missing_program: str) -> str:
-    """For the habits of ssh and docker."""
+    """Advice for a command that was typed as ssh or `docker run` would take it."""
     if " " in missing_program:
         return "; give shell text with -c"
     return "; give an image with --image, to `run` or `create`" if ":" in missing_program else ""

@@ -222,7 +222,7 @@ def _for_each(
     *,
     missing_ok: bool = False,
 ) -> None:
-    """One failure does not keep the others from their turn."""
+    """Goes on with the other sandboxes when one fails."""
     if bool(ids) == bool(selector):
         raise typer.BadParameter("give either sandbox ids or --label")
     chosen: Sequence[str | Sandbox] = ids or client.list_sandboxes(labels=values.labels(selector))

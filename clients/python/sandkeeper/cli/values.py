@@ -5,6 +5,9 @@ import re
 
 import typer
 
+from sandkeeper._wire import encoding
+from sandkeeper.cli import display
+
 _NUMBER = r"(\d+(?:\.\d+)?)\s*"
 _SECONDS = {
     spelling: length
@@ -34,11 +37,10 @@ def seconds(text: str) -> float:
 
 
 def byte_count(text: str) -> int:
-    """As in docker, units are powers of 1024, however they are spelled."""
-    found = re.fullmatch(rf"{_NUMBER}(?:([kmgt])i?)?b?", text.strip().lower())
-    if not found:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512m or 2GiB")
-    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+    try:
+        return encoding.byte_count("the size", text, warn=display.complain)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def labels(items: list[str] | None) -> dict[str, str]:

@@ -1,0 +1,26 @@
+"""The base of `errors`. It is apart so that `results`, which `errors` imports, can raise one too."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+
+class SandkeeperError(Exception):
+    """Base of everything that the client raises for a failed call."""
+
+    reason: str = ""
+    """The stable name of the failure; empty when it did not come from the server."""
+    by_reason: ClassVar[dict[str, type["SandkeeperError"]]] = {}
+
+    def __init_subclass__(cls, reason: str = "") -> None:
+        if reason:
+            cls.reason = reason
+            cls.by_reason[reason] = cls
+
+    def __init__(
+        self, message: str, *, metadata: Mapping[str, str] | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.metadata = dict(metadata or {})
+        self.retry_after = retry_after
+        """Seconds after which the call may succeed, where the server knows."""
