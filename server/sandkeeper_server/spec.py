@@ -4,9 +4,6 @@ from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict
 
-ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
-"""The id of a sandbox, a snapshot, a session, a command or a webhook."""
-
 
 class NetworkMode(StrEnum):
     NONE = "none"

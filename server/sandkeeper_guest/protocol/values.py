@@ -20,7 +20,9 @@ Int32 = Annotated[int, Bounds(ge=-(2**31), lt=2**31)]
 UInt32 = Annotated[int, Bounds(ge=0, lt=2**32)]
 Time = Annotated[float, Bounds(ge=0, le=253402300799)]
 """Seconds since the epoch, or a length of time, within what a Timestamp or a Duration can hold."""
-Id = Annotated[str, Bounds(pattern=r"^[A-Za-z0-9_.-]{1,63}$")]
+ID_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}"
+"""The id of a sandbox, a snapshot, a session, a command or a webhook."""
+Id = Annotated[str, Bounds(pattern=f"^{ID_PATTERN}$")]
 Line = Annotated[str, Bounds(max_length=2048)]
 Detail = Annotated[str, Bounds(max_length=8192, pattern=r"^[^\x00]*$")]
 

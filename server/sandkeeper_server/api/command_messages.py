@@ -1,5 +1,6 @@
 """Commands between their messages and their plain types. RunOnce shares this with SessionService."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from sandkeeper.v1 import command_pb2
@@ -9,7 +10,6 @@ from sandkeeper_guest.protocol import limits
 from sandkeeper_guest.protocol.commands import CommandRecord, Completion
 from sandkeeper_guest.shell.quoting import is_variable_name
 from sandkeeper_server.api import fields
-from sandkeeper_server.api.results import result_message
 from sandkeeper_server.errors import InvalidArgument
 from sandkeeper_server.link.commands import Chunk, CommandRequest
 
@@ -66,6 +66,20 @@ def exec_response(command_id: str, completion: Completion, stdout: bytes, stderr
         result=result_message(vars(completion.result)),
         stdout=_captured(stdout, completion.stdout_total),
         stderr=_captured(stderr, completion.stderr_total),
+    )
+
+
+def result_message(result: Mapping[str, Any]) -> command_pb2.CommandResult:
+    """`result` is in the form in which guests report it and the store keeps it."""
+    failure = result.get("start_failure") or "UNSPECIFIED"
+    return command_pb2.CommandResult(
+        outcome=command_pb2.CommandOutcome.Value(f"COMMAND_OUTCOME_{result['outcome'].upper()}"),
+        exit_code=result.get("exit_code"),
+        signal=result.get("signal", 0),
+        start_error=result.get("start_error", ""),
+        start_failure=command_pb2.StartFailure.Value(f"START_FAILURE_{failure}"),
+        duration=fields.duration(result.get("duration")),
+        shell_restarted=result.get("shell_restarted", False),
     )
 
 

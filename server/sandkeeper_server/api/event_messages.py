@@ -8,7 +8,7 @@ from google.protobuf.json_format import MessageToDict
 
 from sandkeeper.v1 import command_pb2, event_pb2
 from sandkeeper_server.api import fields
-from sandkeeper_server.api.results import result_message
+from sandkeeper_server.api.command_messages import result_message
 from sandkeeper_server.errors import InvalidArgument
 from sandkeeper_server.events.cursors import Cursors
 from sandkeeper_server.store.event_model import Event, EventFilter, EventType

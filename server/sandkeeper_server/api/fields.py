@@ -9,8 +9,8 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from sandkeeper_guest.protocol.values import ID_PATTERN
 from sandkeeper_server.errors import InvalidArgument, Reason
-from sandkeeper_server.spec import ID_PATTERN
 
 Item = TypeVar("Item", bound=Message)
 
@@ -49,11 +49,11 @@ def identifier(field: str, value: str) -> str:
     return value
 
 
-class _NamesSandbox(Protocol):
+class NamesSandbox(Protocol):
     sandbox_id: str
 
 
-def sandbox_id(request: _NamesSandbox) -> str:
+def sandbox_id(request: NamesSandbox) -> str:
     return identifier("sandbox_id", request.sandbox_id)
 
 

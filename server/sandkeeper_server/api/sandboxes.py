@@ -3,7 +3,7 @@
 from sandkeeper.v1 import sandbox_pb2
 from sandkeeper.v1 import sandbox_service_pb2 as pb
 from sandkeeper_server.api import fields
-from sandkeeper_server.api.results import result_message
+from sandkeeper_server.api.command_messages import result_message
 from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.api.specs import read_network, read_spec, spec_message
 from sandkeeper_server.errors import InvalidArgument

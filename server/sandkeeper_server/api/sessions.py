@@ -1,7 +1,7 @@
 """SessionService."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from sandkeeper.v1 import session_service_pb2 as pb
 from sandkeeper_guest.protocol.commands import SessionRecord
@@ -12,9 +12,10 @@ from sandkeeper_server.api.command_messages import (
     command_message,
     command_request,
     exec_response,
+    result_message,
     terminal_size,
 )
-from sandkeeper_server.api.results import result_message
+from sandkeeper_server.api.fields import NamesSandbox
 from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import InvalidArgument
@@ -28,10 +29,6 @@ T = TypeVar("T")
 _MAX_SIGNAL = 64
 _SESSION_TOKEN, _COMMAND_TOKEN = "s.", "c."
 _BAD_TOKEN = "is not one that this list gave; leave it empty to begin again"
-
-
-class _Addressed(Protocol):
-    sandbox_id: str
 
 
 async def execute(guest: Guest, command: CommandRequest, deadline: Deadline) -> pb.ExecResponse:
@@ -173,7 +170,9 @@ class SessionServicer:
         )
         return pb.KillCommandResponse(command=command_message(record))
 
-    async def _sessions(self, request: _Addressed, call: Call, work: Callable[[Sessions], Awaitable[T]]) -> T:
+    async def _sessions(
+        self, request: NamesSandbox, call: Call, work: Callable[[Sessions], Awaitable[T]]
+    ) -> T:
         return await self._manager.access.with_guest(
             call.tenant,
             fields.sandbox_id(request),
@@ -183,7 +182,7 @@ class SessionServicer:
 
     async def _commands(
         self,
-        request: _Addressed,
+        request: NamesSandbox,
         call: Call,
         work: Callable[[Commands], Awaitable[T]],
         *,

@@ -3,6 +3,7 @@
 import re
 
 from sandkeeper.v1 import webhook_service_pb2 as pb
+from sandkeeper_guest.protocol.values import ID_PATTERN
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.event_messages import event_filter
 from sandkeeper_server.api.rpc import Call
@@ -10,7 +11,6 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import InvalidArgument
 from sandkeeper_server.events.cursors import Cursors
 from sandkeeper_server.events.webhooks.registry import ListedDelivery, WebhookRegistry
-from sandkeeper_server.spec import ID_PATTERN
 from sandkeeper_server.store.deliveries import DeliveryState
 from sandkeeper_server.store.webhooks import Webhook
 

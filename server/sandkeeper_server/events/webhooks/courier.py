@@ -27,7 +27,7 @@ from sandkeeper_server.tasks import OwnedTasks
 logger = logging.getLogger(__name__)
 
 PARALLEL_ATTEMPTS = 16
-# An event waits this long for the same sandbox's previous one. That keeps order, unless a delivery hangs.
+# To keep a sandbox's events in order, each waits for the one before it, but for no longer than this.
 _ORDER_SECONDS = 1
 _REPLAY_BATCH = 200
 
@@ -43,7 +43,7 @@ class CourierTools:
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _Sending:
     sandbox_uid: str
     task: asyncio.Task[Delivery]
 
@@ -62,7 +62,7 @@ class Courier:
         self._uid = webhook_uid
         self._tools = tools
         self._woken = asyncio.Event()
-        self._flights: dict[int, _Flight] = {}
+        self._sending: dict[int, _Sending] = {}
         self._tasks = OwnedTasks()
 
     def wake(self) -> None:
@@ -79,7 +79,7 @@ class Courier:
             while True:
                 self._woken.clear()
                 await self._store_outcomes()
-                planning = partial(self._plan, frozenset(self._flights))
+                planning = partial(self._plan, frozenset(self._sending))
                 plan = await database.read(planning, Deadline.after(STORE_SECONDS))
                 if plan is None:
                     return
@@ -87,24 +87,24 @@ class Courier:
                     self._launch(plan.webhook, delivery, event)
                 if plan.webhook.replaying:
                     await self._replay(plan.webhook.tenant)
-                elif self._flights or plan.next_attempt_time is not None:
-                    await self._rest(plan.next_attempt_time)
+                elif self._sending or plan.next_attempt_time is not None:
+                    await self._wait(plan.next_attempt_time)
                 else:
                     return
         finally:
             await self._tasks.close()
             # Unsaved outcomes stay in memory for the next run, so a failed write does not cause a resend.
-            self._flights = {
-                key: flight for key, flight in self._flights.items() if not flight.task.cancelled()
+            self._sending = {
+                key: sending for key, sending in self._sending.items() if not sending.task.cancelled()
             }
 
-    def _plan(self, in_flight: frozenset[int], connection: Connection) -> _Plan | None:
+    def _plan(self, being_sent: frozenset[int], connection: Connection) -> _Plan | None:
         webhook = webhooks.get(connection, self._uid)
         if webhook is None or webhook.disabled:
             return None
         upcoming = deliveries.upcoming(connection, self._uid, PARALLEL_ATTEMPTS)
-        waiting = [delivery for delivery in upcoming if delivery.position not in in_flight]
-        waiting = waiting[: PARALLEL_ATTEMPTS - len(in_flight)]
+        waiting = [delivery for delivery in upcoming if delivery.position not in being_sent]
+        waiting = waiting[: PARALLEL_ATTEMPTS - len(being_sent)]
         now = self._tools.clock.now()
         due = [delivery for delivery in waiting if (delivery.next_attempt_time or 0) <= now]
         events = journal.events_at(connection, webhook.tenant, [delivery.position for delivery in due])
@@ -114,10 +114,10 @@ class Courier:
         )
 
     def _launch(self, webhook: Webhook, delivery: Delivery, event: Event) -> None:
-        earlier = [flight.task for flight in self._flights.values() if flight.sandbox_uid == event.uid]
+        earlier = [sending.task for sending in self._sending.values() if sending.sandbox_uid == event.uid]
         task = self._tasks.spawn(self._attempt(webhook, delivery, event, earlier[-1:]), "webhook attempt")
         task.add_done_callback(lambda _: self.wake())
-        self._flights[delivery.position] = _Flight(event.uid, task)
+        self._sending[delivery.position] = _Sending(event.uid, task)
 
     async def _attempt(
         self, webhook: Webhook, delivery: Delivery, event: Event, earlier: list[asyncio.Task[Delivery]]
@@ -136,7 +136,7 @@ class Courier:
         return after_attempt(delivery, attempt, tools.settings, tools.clock.now(), random.random())
 
     async def _store_outcomes(self) -> None:
-        outcomes = [flight.task.result() for flight in self._flights.values() if flight.task.done()]
+        outcomes = [sending.task.result() for sending in self._sending.values() if sending.task.done()]
         if not outcomes:
             return
         gone = any(delivery.http_status == HTTPStatus.GONE for delivery in outcomes)
@@ -151,7 +151,7 @@ class Courier:
 
         await self._tools.database.write(store, Deadline.after(STORE_SECONDS))
         for delivery in outcomes:
-            del self._flights[delivery.position]
+            del self._sending[delivery.position]
             if delivery.state is DeliveryState.FAILED:
                 logger.warning("gave up delivering event %s: %s", delivery.event_id, delivery.error)
 
@@ -159,8 +159,8 @@ class Courier:
         queue_batch = partial(self._queue_replay_batch, tenant)
         for event in await self._tools.database.write(queue_batch, Deadline.after(STORE_SECONDS)):
             # An attempt that began before the redelivery was asked for does not count as it.
-            if flight := self._flights.pop(event.position, None):
-                flight.task.cancel()
+            if sending := self._sending.pop(event.position, None):
+                sending.task.cancel()
 
     def _queue_replay_batch(self, tenant: str, connection: Connection) -> list[Event]:
         extent = journal.lock(connection, tenant)
@@ -173,7 +173,7 @@ class Courier:
         webhooks.update(connection, self._uid, replay_after=page.position)
         return events
 
-    async def _rest(self, until: float | None) -> None:
+    async def _wait(self, until: float | None) -> None:
         if until is None:
             await self._woken.wait()
             return
