@@ -10,8 +10,8 @@ from pathlib import Path
 
 from tests.conftest import scratch_directory
 from tests.faults import checkers
-from tests.faults.ordeal import run_ordeal
-from tests.faults.saboteur import KILL_SERVER
+from tests.faults.fault_run import run_with_faults
+from tests.faults.injector import KILL_SERVER
 
 _SHOWN_VIOLATIONS = 10
 
@@ -34,7 +34,7 @@ def main():
 
     print(f"seed {options.seed}", flush=True)
     with scratch_directory() as directory:
-        history = run_ordeal(directory, options.seed, options.kills, options.operations, report_progress)
+        history = run_with_faults(directory, options.seed, options.kills, options.operations, report_progress)
     print(f"\nseed {options.seed}, {time.monotonic() - began:.0f} s")
     print_summary(history)
     if print_violations(history):

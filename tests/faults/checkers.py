@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from sandkeeper.v1.sandbox_pb2 import SANDBOX_STATE_RUNNING, SANDBOX_STATE_STOPPED
 from tests.faults.history import AUDIT, digest_of
-from tests.faults.saboteur import KILL_LOCAL_GUEST, KILL_MODAL_INSTANCE, KILL_SERVER
+from tests.faults.injector import KILL_LOCAL_GUEST, KILL_MODAL_INSTANCE, KILL_SERVER
 from tests.harness.churn import fact_of
 
 SHORTEST_JUDGED_BUDGET = 1

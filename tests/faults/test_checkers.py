@@ -8,7 +8,7 @@ from sandkeeper.v1.sandbox_service_pb2 import CreateSandboxResponse, RunOnceResp
 from sandkeeper.v1.session_service_pb2 import ExecResponse
 from tests.faults.checkers import violations
 from tests.faults.history import AUDIT, Call, Fault, History, digest_of
-from tests.faults.saboteur import KILL_MODAL_INSTANCE, KILL_SERVER
+from tests.faults.injector import KILL_MODAL_INSTANCE, KILL_SERVER
 from tests.harness.server import Failure
 
 FILE = f"{digest_of('files/f', 10)}  files/f\n"

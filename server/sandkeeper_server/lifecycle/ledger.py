@@ -1,9 +1,9 @@
 """The only writer of sandbox records.
 
-A change is decided on the locked row, and committed with its events, cleanups and log lines. Then the
-record is published to the listeners, which make this server's work match it. Reading, committing and
-publishing one sandbox happen under one lock, in a task that no caller can cancel: so listeners see every
-local commit, in order, and never an older record after a newer one.
+A change is decided on the locked row, and committed with its events, cleanups and log lines. The new record
+is then published to `LifecycleManager._on_publication`, which makes this server's work match it, and to the
+calls that watch the sandbox. Reading, committing and publishing one sandbox happen under one lock, in a task
+that no caller can cancel. So every local commit is published, in order, and never after a newer one.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from sqlalchemy import Connection
@@ -20,10 +20,10 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError, ShuttingDown
 from sandkeeper_server.lifecycle import quotas
+from sandkeeper_server.lifecycle.concurrency import KeyedLock, join
 from sandkeeper_server.lifecycle.rules import changes
-from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
-from sandkeeper_server.lifecycle.waiting import KeyedLock, join
 from sandkeeper_server.observability.tracing import current_traceparent
 from sandkeeper_server.store import cleanups, journal, sandboxes, saved_logs
 from sandkeeper_server.store.cleanups import Cleanup
@@ -33,11 +33,11 @@ from sandkeeper_server.store.notifications import notify
 from sandkeeper_server.store.records import SandboxRecord, State
 from sandkeeper_server.tasks import OwnedTasks
 
-Decide = Callable[[SandboxRecord, Occasion], Change | None]
+Decide = Callable[[SandboxRecord, ChangeContext], Change | None]
 """Runs in a store thread, perhaps twice. None changes nothing."""
 
 TOPIC = "sandboxes"
-"""Notified, between replicas, with the writer's id and the uid."""
+"""Tells other replicas of a commit. The key is the writing server's id and the sandbox's uid."""
 
 _WATCH_DEPTH = 64
 
@@ -59,13 +59,13 @@ class Publication:
     uid: str
     record: SandboxRecord | None
     new_instance: bool = False
-    """This commit named the instance, so no provider has heard of it."""
+    """This commit chose the instance's id, so no provider has been asked to start it yet."""
     cleanups: tuple[Cleanup, ...] = ()
-    """Committed with it, and leased to this server."""
+    """Stored by the same commit, for this server to carry out."""
 
 
 class Watch:
-    """The records of one sandbox as they are published. None is its destruction."""
+    """The records of one sandbox as they are published. None means that it was destroyed."""
 
     def __init__(self) -> None:
         self._records: deque[SandboxRecord | None] = deque(maxlen=_WATCH_DEPTH)
@@ -82,7 +82,7 @@ class Watch:
             await self._arrived.wait()
         raise ShuttingDown()
 
-    async def leaving(self, record: SandboxRecord, state: State) -> SandboxRecord:
+    async def until_not(self, record: SandboxRecord, state: State) -> SandboxRecord:
         """The first record, from this one on, that is not in `state`."""
         while record.state is state:
             following = await self.next_after(record)
@@ -102,19 +102,17 @@ class Watch:
         self._arrived.set()
 
 
+@dataclass
 class Ledger:
-    def __init__(
-        self, database: Database, settings: LifecycleSettings, clock: Clock, server_id: str, tasks: OwnedTasks
-    ) -> None:
-        self.database = database
-        self.settings = settings
-        self.clock = clock
-        self.server_id = server_id
-        self.listeners: list[Callable[[Publication], None]] = []
-        self.closed = False
-        self._tasks = tasks
-        self._locks = KeyedLock()
-        self._watches: defaultdict[str, set[Watch]] = defaultdict(set)
+    _database: Database
+    _settings: LifecycleSettings
+    _clock: Clock
+    _server_id: str
+    _tasks: OwnedTasks
+    _on_publication: Callable[[Publication], None]
+    closed: bool = False
+    _locks: KeyedLock = field(default_factory=KeyedLock)
+    _watches: defaultdict[str, set[Watch]] = field(default_factory=lambda: defaultdict(set))
 
     def close(self) -> None:
         self.closed = True
@@ -131,7 +129,7 @@ class Ledger:
 
     @contextmanager
     def watching(self, uid: str) -> Iterator[Watch]:
-        """Enter this before the read or the change whose sequel matters."""
+        """Enter this before reading or changing the record, so that no later change is missed."""
         watch = Watch()
         self._watches[uid].add(watch)
         try:
@@ -152,7 +150,7 @@ class Ledger:
             when = datetime.fromtimestamp(last.time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
             raise not_found(sandbox_id, f"was destroyed at {when} (reason: {last.reason})")
 
-        return await self.database.read(read, deadline)
+        return await self._database.read(read, deadline)
 
     async def refresh(self, uid: str, deadline: Deadline | None = None) -> SandboxRecord | None:
         """Publish the record as it is stored now."""
@@ -163,9 +161,9 @@ class Ledger:
     async def change(
         self, uid: str, decide: Decide, deadline: Deadline | None = None
     ) -> SandboxRecord | None:
-        """Returns the record that results, if there is one. It goes on after `deadline`."""
+        """Returns the new record, if the sandbox exists. `deadline` ends the wait, but not the commit."""
         return await self.transact(
-            uid, lambda _, record, at: decide(record, at) if record else None, deadline
+            uid, lambda _, record, ctx: decide(record, ctx) if record else None, deadline
         )
 
     async def revise(self, record: SandboxRecord, decide: Decide, deadline: Deadline) -> SandboxRecord:
@@ -178,7 +176,7 @@ class Ledger:
     async def transact(
         self,
         uid: str,
-        decide: Callable[[Connection, SandboxRecord | None, Occasion], Change | None],
+        decide: Callable[[Connection, SandboxRecord | None, ChangeContext], Change | None],
         deadline: Deadline | None = None,
     ) -> SandboxRecord | None:
         """As `change`, for a decision that needs other tables or makes the record."""
@@ -186,16 +184,16 @@ class Ledger:
 
         def write(connection: Connection) -> Publication:
             old = sandboxes.get(connection, uid, lock=True)
-            at = Occasion(self.settings, self.clock.now(), self.server_id, traceparent)
-            change = decide(connection, old, at)
-            return Publication(uid, old) if change is None else self._apply(connection, uid, old, change, at)
+            ctx = ChangeContext(self._settings, self._clock.now(), self._server_id, traceparent)
+            change = decide(connection, old, ctx)
+            return Publication(uid, old) if change is None else self._apply(connection, uid, old, change, ctx)
 
         return await self._publishing(uid, write, deadline, write=True)
 
     def add_cleanup(self, connection: Connection, cleanup: Cleanup, lease: float = 0) -> Cleanup:
-        """Store it, leased to this server for one attempt and `lease` seconds more."""
-        due_time = self.clock.now() + lease + self.settings.terminate_timeout + STORE_SECONDS
-        cleanup = replace(cleanup, worker=self.server_id, due_time=due_time)
+        """Store it. Other servers leave it alone for the length of one attempt plus `lease` seconds."""
+        due_time = self._clock.now() + lease + self._settings.terminate_timeout + STORE_SECONDS
+        cleanup = replace(cleanup, worker=self._server_id, due_time=due_time)
         cleanups.add(connection, cleanup)
         return cleanup
 
@@ -209,7 +207,7 @@ class Ledger:
         async def perform() -> Publication | SandkeeperError:
             try:
                 async with self._locks.holding(uid, own):
-                    publication = await (self.database.write if write else self.database.read)(work, own)
+                    publication = await (self._database.write if write else self._database.read)(work, own)
                     self._publish(publication)
                     return publication
             except SandkeeperError as refusal:
@@ -226,17 +224,16 @@ class Ledger:
     def _publish(self, publication: Publication) -> None:
         if self.closed:
             return
-        for listener in self.listeners:
-            listener(publication)
+        self._on_publication(publication)
         for watch in self._watches.get(publication.uid, ()):
             watch.push(publication.record)
 
     def _apply(
-        self, connection: Connection, uid: str, old: SandboxRecord | None, change: Change, at: Occasion
+        self, connection: Connection, uid: str, old: SandboxRecord | None, change: Change, ctx: ChangeContext
     ) -> Publication:
         new = change.record and replace(change.record, version=change.record.version + 1)
         if new is not None and new.state.active and not (old and old.state.active):
-            quotas.admit_start(connection, self.settings, new)
+            quotas.admit_start(connection, self._settings, new)
         sandboxes.write(connection, old, new)
 
         if new is None:
@@ -244,18 +241,18 @@ class Ledger:
         elif change.log or change.notes:
             # While an instance starts, the server's lines come before all that its guest writes.
             generation = new.generation - (new.state is State.STARTING)
-            saved_logs.add(connection, uid, change.log, change.notes, generation, at.now)
+            saved_logs.add(connection, uid, change.log, change.notes, generation, ctx.now)
 
-        orphans = change.cleanups
+        leftovers = change.cleanups
         if old is not None and old.base is not None and old.base != (new and new.base):
-            orphans += (
-                changes.snapshot_cleanup(old, old.base.snapshot_uid, old.base.reference, at.traceparent),
+            leftovers += (
+                changes.snapshot_cleanup(old, old.base.snapshot_uid, old.base.reference, ctx.traceparent),
             )
-        orphans = tuple(self.add_cleanup(connection, cleanup) for cleanup in orphans)
+        leftovers = tuple(self.add_cleanup(connection, cleanup) for cleanup in leftovers)
 
-        if self.database.shared:
-            notify(connection, TOPIC, f"{self.server_id} {uid}")
+        if self._database.shared:
+            notify(connection, TOPIC, f"{self._server_id} {uid}")
         for event in change.events:
             journal.append(connection, event)
-        renamed = new is not None and new.instance_id != (old and old.instance_id)
-        return Publication(uid, new, renamed, orphans)
+        new_instance = new is not None and new.instance_id != (old and old.instance_id)
+        return Publication(uid, new, new_instance, leftovers)

@@ -1,14 +1,14 @@
-"""The control plane's front door, and the place where its parts are put together.
+"""The lifecycle's entry point, and the place where its parts are put together.
 
-A request commits a change through the `Ledger`. `Runs` sees the published record and runs the stage that its
-state names: starting, supervising or stopping. The request only waits for the outcome, so its deadline and
-its cancellation end nothing but the waiting.
+A request commits a change through the `Ledger`, which publishes the new record to `_on_publication`. There
+`Stages` begins the work that the record's state calls for: starting, supervising or stopping. The request
+only waits for the outcome, so its deadline and its cancellation end nothing but that wait.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -16,21 +16,20 @@ from typing import Self
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError
-from sandkeeper_server.lifecycle.background.cleanup import Cleaner
 from sandkeeper_server.lifecycle.background.reconciler import Reconciler
 from sandkeeper_server.lifecycle.background.replicas import Replica, identify_server
 from sandkeeper_server.lifecycle.background.timers import Timers
+from sandkeeper_server.lifecycle.claims import Claims
+from sandkeeper_server.lifecycle.cleanup import Cleaner
+from sandkeeper_server.lifecycle.concurrency import Alarm, KeyedLock, backoff
+from sandkeeper_server.lifecycle.instances.guest_link import ServeEgress
 from sandkeeper_server.lifecycle.instances.outbox import Outbox
-from sandkeeper_server.lifecycle.instances.run import Attendant, Surroundings
-from sandkeeper_server.lifecycle.instances.runs import Runs
-from sandkeeper_server.lifecycle.instances.saving import Saver
-from sandkeeper_server.lifecycle.instances.starting import Starter
-from sandkeeper_server.lifecycle.instances.stopping import Stopper
-from sandkeeper_server.lifecycle.instances.supervision import supervise
-from sandkeeper_server.lifecycle.ledger import TOPIC, Ledger
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
+from sandkeeper_server.lifecycle.instances.snapshotter import Snapshotter
+from sandkeeper_server.lifecycle.instances.stages import Stages
+from sandkeeper_server.lifecycle.ledger import TOPIC, Ledger, Publication
 from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.lifecycle.requests.access import Access
-from sandkeeper_server.lifecycle.requests.claims import Claims
 from sandkeeper_server.lifecycle.requests.creation import Creator
 from sandkeeper_server.lifecycle.requests.inspection import Inspector
 from sandkeeper_server.lifecycle.requests.logs import Logs
@@ -40,10 +39,8 @@ from sandkeeper_server.lifecycle.requests.snapshots import Snapshots
 from sandkeeper_server.lifecycle.requests.updating import Updater
 from sandkeeper_server.lifecycle.requests.views import NewSandbox, SandboxUpdate, SandboxView
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
-from sandkeeper_server.lifecycle.waiting import Alarm, KeyedLock, backoff
 from sandkeeper_server.providers.contract import SandboxProvider
 from sandkeeper_server.store.database import Database
-from sandkeeper_server.store.records import State
 from sandkeeper_server.store.vault import Vault
 from sandkeeper_server.tasks import OwnedTasks
 
@@ -60,37 +57,54 @@ class LifecycleManager:
         clock: Clock,
         server_id: str,
         address: str,
-        serve_egress: Attendant,
+        serve_egress: ServeEgress,
     ) -> None:
         tasks = self._tasks = OwnedTasks()
         # Held by whatever starts, ends, copies or removes a sandbox's files at its provider.
-        files = KeyedLock()
-        ledger = self._ledger = Ledger(database, settings, clock, server_id, tasks)
-        placement = self._placement = Placement(ledger, providers)
-        runs = self._runs = Runs(ledger, placement, Surroundings(ledger, vault, tasks, [serve_egress]))
-        claims = Claims(ledger, tasks)
-        outbox = Outbox(ledger, runs)
-        cleaner = self._cleaner = Cleaner(ledger, placement, files, tasks)
-        saver = Saver(ledger, cleaner)
-        supervising = partial(supervise, ledger, outbox, files)
-        runs.stages = {
-            State.STARTING: Starter(ledger, claims, files).start,
-            State.RUNNING: supervising,
-            State.UNHEALTHY: supervising,
-            State.STOPPING: Stopper(ledger, outbox, saver, files).stop,
-        }
-        self._timers = Timers(ledger, placement, outbox, tasks)
-        self._reconciler = Reconciler(ledger, placement, runs, cleaner)
-        self._replica = Replica(ledger, placement, runs, tasks, address)
-        access = self.access = Access(ledger, placement, runs, claims)
-        self._remover = Remover(ledger, placement, outbox, cleaner, tasks)
-        self._creator = Creator(ledger, placement, claims, access, self._remover, vault)
-        self._updater = Updater(ledger, placement, runs, vault)
-        self.inspector = Inspector(ledger, placement, runs)
+        file_locks = KeyedLock()
+        ledger = self._ledger = Ledger(database, settings, clock, server_id, tasks, self._on_publication)
+        placement = Placement(database, settings, server_id, providers)
+        claims = Claims(settings, clock, server_id, ledger, tasks)
+        cleaner = self._cleaner = Cleaner(
+            database, settings, clock, server_id, providers, ledger, file_locks, tasks, Alarm(clock)
+        )
 
-        self.logs = Logs(ledger, placement, runs)
-        self.ports = Ports(ledger, runs, access)
-        self.snapshots = Snapshots(ledger, placement, access, saver, cleaner, files, tasks)
+        instances = self._instances = ActiveInstances(
+            server_id, vault, serve_egress, ledger, placement, tasks
+        )
+        outbox = Outbox(ledger, instances)
+        snapshotter = Snapshotter(database, clock, ledger, cleaner)
+        self._stages = Stages(
+            database, settings, clock, ledger, claims, outbox, snapshotter, file_locks, tasks
+        )
+
+        self._timers = Timers(database, clock, server_id, providers, ledger, outbox, tasks, Alarm(clock))
+        self._reconciler = Reconciler(database, server_id, providers, ledger, instances, cleaner)
+        self._replica = Replica(
+            database, settings, clock, server_id, address, providers, ledger, instances, tasks, Alarm(clock)
+        )
+
+        access = self.access = Access(ledger, placement, instances, self._stages, claims)
+        self._remover = Remover(database, clock, ledger, placement, outbox, cleaner, tasks)
+        self._creator = Creator(database, server_id, vault, ledger, placement, claims, access, self._remover)
+        self._updater = Updater(vault, ledger, placement, instances)
+        self.inspector = Inspector(database, settings, clock, ledger, placement, instances)
+        self.logs = Logs(database, clock, ledger, placement, instances)
+        self.ports = Ports(database, ledger, instances, access)
+        self.snapshots = Snapshots(
+            database, settings, clock, ledger, placement, access, snapshotter, cleaner, file_locks, tasks
+        )
+
+    def _on_publication(self, publication: Publication) -> None:
+        """Make this server's work match a record that has just been committed or reread."""
+        uid, record = publication.uid, publication.record
+        self._stages.update(uid, self._instances.update(uid, record), new_instance=publication.new_instance)
+        for cleanup in publication.cleanups:
+            self._cleaner.begin(cleanup)
+        if record is None:
+            self.snapshots.cancel_snapshots_of(uid)
+        else:
+            self._timers.alarm.set(record.due_time)
 
     @classmethod
     @asynccontextmanager
@@ -104,7 +118,7 @@ class LifecycleManager:
         clock: Clock,
         data_dir: Path,
         address: str,
-        serve_egress: Attendant,
+        serve_egress: ServeEgress,
     ) -> AsyncIterator[Self]:
         """Waits for no provider: recovery goes on in the background."""
         server_id = await identify_server(database, data_dir)
@@ -112,7 +126,7 @@ class LifecycleManager:
         try:
             with database.notifications.listening(TOPIC, manager._replica.on_notification):
                 await manager._replica.enter()
-                manager._begin_routines()
+                manager._begin_routines(settings, providers, clock, shared=database.shared)
                 yield manager
         finally:
             await manager.close()
@@ -122,11 +136,10 @@ class LifecycleManager:
         if self._ledger.closed:
             return
         self._ledger.close()
-        await self._runs.close()
+        self._stages.close()
+        await self._instances.close()
         await self._tasks.close()
-        if self._ledger.database.shared:
-            with suppress(SandkeeperError):
-                await self._replica.leave()
+        await self._replica.leave()
 
     async def create(
         self, tenant: str, new: NewSandbox, deadline: Deadline, *, no_wait: bool = False
@@ -179,18 +192,19 @@ class LifecycleManager:
         """Returns whether the provider has yet to confirm the removal."""
         return await self._remover.destroy(tenant, sandbox_id, if_uid, deadline)
 
-    def _begin_routines(self) -> None:
-        ledger, settings = self._ledger, self._ledger.settings
-        # Alone, a server learns of everything from its own commits, and looks again only to be safe.
-        interval = settings.replica_lease / 3 if ledger.database.shared else settings.reconcile_interval
+    def _begin_routines(
+        self, settings: LifecycleSettings, providers: Collection[str], clock: Clock, *, shared: bool
+    ) -> None:
+        # A server without replicas learns of everything from its own commits, so it seldom needs to poll.
+        interval = settings.replica_lease / 3 if shared else settings.reconcile_interval
         self._repeat("sweep", self._replica.sweep, interval, self._replica.alarm)
         self._repeat("timers", self._timers.fire_due, interval, self._timers.alarm)
         self._repeat("cleanups", self._cleaner.take_due, interval, self._cleaner.alarm)
-        if ledger.database.shared:
-            self._repeat("lease", self._replica.renew_lease, interval, Alarm(ledger.clock))
-        for name in self._placement.providers:
+        if shared:
+            self._repeat("lease", self._replica.renew_lease, interval, Alarm(clock))
+        for name in providers:
             reconcile = partial(self._reconciler.remove_orphans, name)
-            self._repeat(f"reconcile {name}", reconcile, settings.reconcile_interval, Alarm(ledger.clock))
+            self._repeat(f"reconcile {name}", reconcile, settings.reconcile_interval, Alarm(clock))
 
     def _repeat(
         self, name: str, routine: Callable[[], Awaitable[None]], interval: float, alarm: Alarm

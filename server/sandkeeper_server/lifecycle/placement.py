@@ -1,20 +1,24 @@
 """Which provider a new sandbox goes to, and whether this server can reach an existing one."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import InvalidArgument, Reason, SandkeeperError
-from sandkeeper_server.lifecycle.ledger import Ledger
+from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.providers.contract import SandboxProvider
 from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.store import servers
+from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.records import SandboxRecord, SnapshotRecord
 
 
+@dataclass
 class Placement:
-    def __init__(self, ledger: Ledger, providers: Mapping[str, SandboxProvider]) -> None:
-        self._ledger = ledger
-        self.providers = providers
+    _database: Database
+    _settings: LifecycleSettings
+    _server_id: str
+    providers: Mapping[str, SandboxProvider]
 
     def resolve(self, spec: SandboxSpec, snapshot: SnapshotRecord | None) -> SandboxSpec:
         """The spec with its provider filled in. Raises if that provider cannot enforce it."""
@@ -38,20 +42,18 @@ class Placement:
         return spec
 
     def _default_for(self, spec: SandboxSpec) -> str:
-        default = self._ledger.settings.default_provider
-        takers = [name for name, provider in self.providers.items() if provider.capabilities.images]
-        if not spec.image or default in takers or not takers:
+        default = self._settings.default_provider
+        with_images = [name for name, provider in self.providers.items() if provider.capabilities.images]
+        if not spec.image or default in with_images or not with_images:
             return default
         # A provider on this host comes before one that may cost money.
-        return min(takers, key=lambda name: (not self.providers[name].capabilities.host_bound, name))
+        return min(with_images, key=lambda name: (not self.providers[name].capabilities.host_bound, name))
 
     def host_for(self, spec: SandboxSpec) -> str:
-        return self._ledger.server_id if self.providers[spec.provider].capabilities.host_bound else ""
+        return self._server_id if self.providers[spec.provider].capabilities.host_bound else ""
 
     def reachable(self, record: SandboxRecord) -> SandboxProvider | None:
-        return (
-            self.providers.get(record.spec.provider) if record.host in ("", self._ledger.server_id) else None
-        )
+        return self.providers.get(record.spec.provider) if record.host in ("", self._server_id) else None
 
     async def require(self, record: SandboxRecord, deadline: Deadline) -> SandboxProvider:
         if (provider := self.reachable(record)) is not None:
@@ -65,11 +67,9 @@ class Placement:
         )
 
     async def other_host(self, record: SandboxRecord, deadline: Deadline) -> servers.Server | None:
-        if record.host in ("", self._ledger.server_id):
+        if record.host in ("", self._server_id):
             return None
-        return await self._ledger.database.read(
-            lambda connection: servers.get(connection, record.host), deadline
-        )
+        return await self._database.read(lambda connection: servers.get(connection, record.host), deadline)
 
 
 def elsewhere(what: str, host: servers.Server) -> SandkeeperError:

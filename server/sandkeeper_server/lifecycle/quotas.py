@@ -1,4 +1,4 @@
-"""The server's capacity and the tenants' quotas, checked in the transaction that would take a share."""
+"""The server's capacity and the tenants' quotas, each checked in the transaction that would use it up."""
 
 from sqlalchemy import Connection
 

@@ -1,1 +1,1 @@
-"""Work that no caller waits for: timers, cleanups, the reconciler and replicas."""
+"""Work that no caller waits for: timers, the reconciler and replicas."""

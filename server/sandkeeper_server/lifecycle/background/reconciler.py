@@ -5,42 +5,44 @@ make anything, the store is read after the provider's list, and no uid is ever u
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 from sqlalchemy import Connection
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.lifecycle.background.cleanup import Cleaner
-from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.cleanup import Cleaner
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.ledger import Ledger
-from sandkeeper_server.lifecycle.placement import Placement
-from sandkeeper_server.providers.contract import Instance, KeptFiles
+from sandkeeper_server.providers.contract import Instance, KeptFiles, SandboxProvider
 from sandkeeper_server.store import cleanups, sandboxes, snapshots
 from sandkeeper_server.store.cleanups import Cleanup, Kind
-from sandkeeper_server.store.database import STORE_SECONDS
+from sandkeeper_server.store.database import STORE_SECONDS, Database
 
 logger = logging.getLogger(__name__)
 
 _LIST_SECONDS = 60
 
 
+@dataclass
 class Reconciler:
-    def __init__(self, ledger: Ledger, placement: Placement, runs: Runs, cleaner: Cleaner) -> None:
-        self._ledger = ledger
-        self._providers = placement.providers
-        self._runs = runs
-        self._cleaner = cleaner
+    _database: Database
+    _server_id: str
+    _providers: Mapping[str, SandboxProvider]
+    _ledger: Ledger
+    _instances: ActiveInstances
+    _cleaner: Cleaner
 
     async def remove_orphans(self, name: str) -> None:
         provider, deadline = self._providers[name], Deadline.after(_LIST_SECONDS)
-        host = self._ledger.server_id if provider.capabilities.host_bound else ""
+        host = self._server_id if provider.capabilities.host_bound else ""
         cleanup = partial(Cleanup, tenant="", provider=name, host=host)
         # An instance that stops normally while the provider makes its list is not an orphan.
-        known = {run.instance for run in self._runs}
+        known = {active.name for active in self._instances}
         async with deadline.phase("connect", traced=False):
             listed = await provider.list(deadline)
-        known |= {run.instance for run in self._runs}
+        known |= {active.name for active in self._instances}
         if unknown := [info.instance for info in listed if info.instance not in known]:
             await self._remove(partial(_orphaned_instances, unknown, cleanup))
 
@@ -51,10 +53,10 @@ class Reconciler:
             await self._remove(partial(_orphaned_files, kept, cleanup))
 
     async def _remove(self, find: Callable[[Connection], Iterator[Cleanup]]) -> None:
-        deadline, database = Deadline.after(STORE_SECONDS), self._ledger.database
-        if not (orphans := await database.read(lambda connection: list(find(connection)), deadline)):
+        deadline = Deadline.after(STORE_SECONDS)
+        if not (orphans := await self._database.read(lambda connection: list(find(connection)), deadline)):
             return
-        for cleanup in await database.write(
+        for cleanup in await self._database.write(
             lambda connection: [self._ledger.add_cleanup(connection, orphan) for orphan in orphans], deadline
         ):
             name = cleanup.target or cleanup.sandbox_uid

@@ -3,19 +3,23 @@
 import asyncio
 import os
 import uuid
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from sqlalchemy import Connection
 
+from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import StartupError
-from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.errors import SandkeeperError, StartupError
+from sandkeeper_server.lifecycle.concurrency import Alarm
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.ledger import Ledger
-from sandkeeper_server.lifecycle.placement import Placement
-from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
-from sandkeeper_server.lifecycle.waiting import Alarm
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
+from sandkeeper_server.lifecycle.settings import LifecycleSettings
+from sandkeeper_server.providers.contract import SandboxProvider
 from sandkeeper_server.store import cleanups, sandboxes, servers
 from sandkeeper_server.store.database import STORE_SECONDS, Database
 from sandkeeper_server.store.records import SandboxRecord
@@ -26,7 +30,7 @@ _LEAVE_SECONDS = 2
 
 
 async def identify_server(database: Database, data_dir: Path) -> str:
-    """A server is its data directory, since that is where the sandboxes bound to its host are."""
+    """The id is kept in the data directory, because the files of its host-bound sandboxes are there."""
     if not database.shared:
         return database.deployment
     path = data_dir / SERVER_ID_FILE
@@ -46,36 +50,39 @@ def _read_or_make_id(path: Path) -> str:
     return server_id
 
 
+@dataclass
 class Replica:
-    def __init__(
-        self, ledger: Ledger, placement: Placement, runs: Runs, tasks: OwnedTasks, address: str
-    ) -> None:
-        self._ledger = ledger
-        self._database = ledger.database
-        self._providers = placement.providers
-        self._runs = runs
-        self._tasks = tasks
-        self._address = address
-        self.alarm = Alarm(ledger.clock)
+    _database: Database
+    _settings: LifecycleSettings
+    _clock: Clock
+    _server_id: str
+    _address: str
+    _providers: Mapping[str, SandboxProvider]
+    _ledger: Ledger
+    _instances: ActiveInstances
+    _tasks: OwnedTasks
+    alarm: Alarm
 
     async def enter(self) -> None:
-        """What this server had in hand before it restarted is due at once."""
-        now = self._ledger.clock.now()
+        """Take a lease, and make the cleanups that this server held before its restart due at once."""
+        now = self._clock.now()
         await self._database.write(
-            lambda connection: cleanups.release(connection, self._ledger.server_id, now),
+            lambda connection: cleanups.release(connection, self._server_id, now),
             Deadline.after(STORE_SECONDS),
         )
         await self.renew_lease()
 
     async def renew_lease(self) -> None:
-        await self._lease(self._ledger.settings.replica_lease, STORE_SECONDS)
+        await self._lease(self._settings.replica_lease, STORE_SECONDS)
 
     async def leave(self) -> None:
         """Let the others take over now, rather than when the lease lapses."""
-        await self._lease(0, _LEAVE_SECONDS)
+        if self._database.shared:
+            with suppress(SandkeeperError):
+                await self._lease(0, _LEAVE_SECONDS)
 
     async def _lease(self, seconds: float, budget: float) -> None:
-        server = servers.Server(self._ledger.server_id, self._address, self._ledger.clock.now() + seconds)
+        server = servers.Server(self._server_id, self._address, self._clock.now() + seconds)
         await self._database.write(lambda connection: servers.put(connection, server), Deadline.after(budget))
 
     def on_notification(self, key: str | None) -> None:
@@ -83,19 +90,19 @@ class Replica:
             self.alarm.ring()
             return
         writer, _, uid = key.partition(" ")
-        if writer != self._ledger.server_id and (self._runs.get(uid) or self._ledger.is_watched(uid)):
+        if writer != self._server_id and (self._instances.get(uid) or self._ledger.is_watched(uid)):
             self._tasks.spawn(self._ledger.refresh(uid), f"refresh {uid}")
 
     async def sweep(self) -> None:
-        """Resume this server's own sandboxes, take over those of the dead, and reread what may be stale."""
-        me = self._ledger.server_id
+        """Resume this server's sandboxes, take over those of dead servers, and reread stale records."""
+        me = self._server_id
 
         def read(connection: Connection) -> tuple[dict[str, tuple[str, int]], set[str]]:
-            living = servers.living(connection, self._ledger.clock.now())
+            living = servers.living(connection, self._clock.now())
             return sandboxes.active(connection, me, self._providers), living | {me}
 
         active, living = await self._database.read(read, Deadline.after(STORE_SECONDS))
-        known = {run.record.uid: run.record.version for run in self._runs}
+        known = {instance.record.uid: instance.record.version for instance in self._instances}
         stale = (known.keys() - active.keys()) | self._ledger.watched
         for uid, (owner, version) in active.items():
             if owner not in living:
@@ -106,5 +113,5 @@ class Replica:
             await self._ledger.refresh(uid)
 
 
-def _take_over(dead: str, record: SandboxRecord, at: Occasion) -> Change | None:
-    return Change(replace(record, owner=at.server_id)) if record.owner == dead else None
+def _take_over(dead: str, record: SandboxRecord, ctx: ChangeContext) -> Change | None:
+    return Change(replace(record, owner=ctx.server_id)) if record.owner == dead else None

@@ -5,7 +5,7 @@ A notice is acknowledged only after its commit, and the record holds the positio
 
 from collections.abc import Sequence
 from contextlib import aclosing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -13,11 +13,11 @@ from pydantic import Field
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError
-from sandkeeper_server.lifecycle.instances.run import Run
-from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.instances.active import ActiveInstance
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.rules import changes
-from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.link.replies import LinkLost, Reply, parse
 from sandkeeper_server.link.reports import Notice, NoticeKind
@@ -31,7 +31,7 @@ _EVENT_TYPES = {
     NoticeKind.COMMAND_FINISHED: EventType.COMMAND_FINISHED,
 }
 _PER_COMMIT = 100
-_LAST_LOOK_SECONDS = 5
+_BEFORE_REMOVAL_SECONDS = 5
 
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,63}$")]
 
@@ -42,62 +42,64 @@ class _Subject(Reply):
     result: dict[_Id, Annotated[str, Field(max_length=1024)] | bool | int | float | None] | None = None
 
 
+@dataclass
 class Outbox:
-    def __init__(self, ledger: Ledger, runs: Runs) -> None:
-        self._ledger = ledger
-        self._runs = runs
+    _ledger: Ledger
+    _instances: ActiveInstances
 
-    async def follow(self, run: Run, guest: Guest) -> None:
-        """Until the link is lost. Notices of health and of the main command only alert the supervisor."""
-        async with aclosing(guest.follow_outbox(run.record.outbox_position)) as batches:
+    async def follow(self, instance: ActiveInstance, guest: Guest) -> None:
+        """Runs until the link is lost. Notices of health or of the main command wake the supervisor."""
+        async with aclosing(guest.follow_outbox(instance.record.outbox_position)) as batches:
             async for batch in batches:
-                await self._commit(run, batch)
+                await self._commit(instance, batch)
                 if any(notice.kind not in _EVENT_TYPES for notice in batch):
-                    run.attention.set()
+                    instance.recheck.set()
                 await guest.acknowledge(batch[-1].position, Deadline.after(STORE_SECONDS))
 
-    async def collect(self, run: Run, guest: Guest, deadline: Deadline) -> None:
-        await self._commit(run, await guest.read_outbox(run.record.outbox_position, deadline))
+    async def collect(self, instance: ActiveInstance, guest: Guest, deadline: Deadline) -> None:
+        await self._commit(instance, await guest.read_outbox(instance.record.outbox_position, deadline))
 
-    async def collect_before_removal(self, uid: str, patience: float = _LAST_LOOK_SECONDS) -> None:
-        """What happened in a sandbox comes before its `sandbox.destroyed`, if its guest answers."""
-        deadline = Deadline.after(min(patience, _LAST_LOOK_SECONDS))
+    async def collect_before_removal(self, uid: str, max_wait: float = _BEFORE_REMOVAL_SECONDS) -> None:
+        """Journal the guest's last notices, if it answers, so that they precede `sandbox.destroyed`."""
+        deadline = Deadline.after(min(max_wait, _BEFORE_REMOVAL_SECONDS))
         with suppress(SandkeeperError):
-            if self._runs.get(uid) is None:
+            if self._instances.get(uid) is None:
                 await self._ledger.refresh(uid, deadline)
-            if (run := self._runs.get(uid)) is not None and _may_answer(run.record):
-                await self.collect(run, await run.reach(deadline), deadline)
+            if (instance := self._instances.get(uid)) is not None and _may_answer(instance.record):
+                await self.collect(instance, await instance.link.reach(deadline), deadline)
 
-    async def _commit(self, run: Run, notices: Sequence[Notice]) -> None:
+    async def _commit(self, instance: ActiveInstance, notices: Sequence[Notice]) -> None:
         public = [notice for notice in notices if notice.kind in _EVENT_TYPES]
         for start in range(0, len(public), _PER_COMMIT):
-            await self._ledger.change(run.record.uid, partial(_journal, public[start : start + _PER_COMMIT]))
+            await self._ledger.change(
+                instance.record.uid, partial(_journal, public[start : start + _PER_COMMIT])
+            )
 
 
 def _may_answer(record: SandboxRecord) -> bool:
-    """Whether its guest has taken work, and is not known to be dead or silent."""
+    """Whether its guest got as far as accepting work, and is not known to be dead or silent."""
     if record.stop is not None and (record.stop.gone or record.stop.while_starting):
         return False
     return record.state is not State.STARTING and record.reason != EventReason.HEARTBEAT_LOST
 
 
-def _journal(notices: Sequence[Notice], record: SandboxRecord, at: Occasion) -> Change | None:
+def _journal(notices: Sequence[Notice], record: SandboxRecord, ctx: ChangeContext) -> Change | None:
     fresh = [notice for notice in notices if notice.position > record.outbox_position]
     if not fresh:
         return None
-    events = tuple(event for notice in fresh if (event := _to_event(notice, record, at)))
+    events = tuple(event for notice in fresh if (event := _to_event(notice, record, ctx)))
     return Change(replace(record, outbox_position=fresh[-1].position), events)
 
 
-def _to_event(notice: Notice, record: SandboxRecord, at: Occasion) -> NewEvent | None:
+def _to_event(notice: Notice, record: SandboxRecord, ctx: ChangeContext) -> NewEvent | None:
     try:
         subject: dict[str, Any] = parse(_Subject, notice.data).model_dump()
     except LinkLost:
         return None
-    event = changes.event(record, at, _EVENT_TYPES[notice.kind])
+    event = changes.event(record, ctx, _EVENT_TYPES[notice.kind])
     return replace(
         event,
-        time=min(at.now, max(notice.time, record.create_time)),
+        time=min(ctx.now, max(notice.time, record.create_time)),
         trace_id=notice.trace_id or event.trace_id,
         data=EventData(instance_id=notice.instance_id, **subject),
     )

@@ -3,20 +3,22 @@
 import asyncio
 import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from sqlalchemy import Connection
 
+from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError, printable
+from sandkeeper_server.lifecycle.concurrency import KeyedLock, backoff
+from sandkeeper_server.lifecycle.instances.active import ActiveInstance, Progress
 from sandkeeper_server.lifecycle.instances.outbox import Outbox
-from sandkeeper_server.lifecycle.instances.run import Run
-from sandkeeper_server.lifecycle.instances.saving import Saver, Saving
-from sandkeeper_server.lifecycle.ledger import Ledger
+from sandkeeper_server.lifecycle.instances.snapshotter import NewSnapshot, Snapshotter
+from sandkeeper_server.lifecycle.ledger import Decide, Ledger
 from sandkeeper_server.lifecycle.rules import changes
-from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
-from sandkeeper_server.lifecycle.waiting import KeyedLock, backoff
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
+from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.observability.tracing import owned_span
 from sandkeeper_server.providers.contract import ProviderError
@@ -27,109 +29,136 @@ from sandkeeper_server.store.records import Failure, Files, SandboxRecord, State
 from sandkeeper_server.tasks import OwnedTasks
 
 _GUEST_SECONDS = 10
-"""For each thing asked of a guest that may be hung, beyond the grace period."""
+"""The time allowed for each request to the guest, which may be hung. A grace period is added to it."""
 _SILENT_GUEST_SECONDS = 1
 _MESSAGE_BYTES = 600
 
 
+@dataclass
 class Stopper:
-    def __init__(self, ledger: Ledger, outbox: Outbox, saver: Saver, files: KeyedLock) -> None:
-        self._ledger = ledger
-        self._outbox = outbox
-        self._saver = saver
-        self._files = files
+    _settings: LifecycleSettings
+    _clock: Clock
+    _ledger: Ledger
+    _outbox: Outbox
+    _snapshotter: Snapshotter
+    _file_locks: KeyedLock
+    _instance: ActiveInstance
+    _progress: Progress
 
-    async def stop(self, run: Run) -> None:
-        order = run.record.stop
+    async def stop(self) -> None:
+        instance, order = self._instance, self._instance.record.stop
         assert order is not None
-        with owned_span("stop", cause=run.record.traceparent):
-            log = await self._shut_down(run, order)
+        with owned_span("stop", cause=instance.record.traceparent):
+            log = await self._shut_down(order)
             if log.entries:
-                await run.commit(lambda record, _: Change(record, log=tuple(log.entries)), State.STOPPING)
-            unsaved = run.record.files is Files.PROVIDER and not run.provider.capabilities.keeps_files
-            if unsaved and (failure := await self._save_files(run, order)):
-                await run.commit(partial(changes.abandon_stop, failure=failure), State.STOPPING)
+                await self._commit(lambda record, _: Change(record, log=tuple(log.entries)))
+            unsaved = (
+                instance.record.files is Files.PROVIDER and not instance.provider.capabilities.keeps_files
+            )
+            if unsaved and (failure := await self._save_files(order)):
+                await self._commit(partial(changes.abandon_stop, failure=failure))
                 return
-            run.disconnect()
-            await self._terminate(run)
-        await run.commit(partial(_finish, run, log if order.gone else None), State.STOPPING)
+            instance.link.disconnect()
+            await self._terminate()
+        await self._commit(partial(self._finish, log if order.gone else None))
 
-    async def _shut_down(self, run: Run, order: StopOrder) -> InstanceLog:
-        """Whatever a dead or hung guest fails to do here, the provider's stop makes moot."""
-        silent = run.record.reason == EventReason.HEARTBEAT_LOST
-        patience = _SILENT_GUEST_SECONDS if silent else _GUEST_SECONDS
-        deadline = run.deadline = Deadline.after(patience)
-        guest = run.linked
+    async def _commit(self, decide: Decide) -> None:
+        await self._instance.commit(decide, State.STOPPING)
+
+    async def _shut_down(self, order: StopOrder) -> InstanceLog:
+        """Have the guest end its processes. Its errors are ignored: the provider ends whatever is left."""
+        instance, guest = self._instance, self._instance.link.connected
+        silent = instance.record.reason == EventReason.HEARTBEAT_LOST
+        max_wait = _SILENT_GUEST_SECONDS if silent else _GUEST_SECONDS
+        deadline = self._progress.begin_step(max_wait)
         if guest is None and order.while_starting:
             return InstanceLog()
         with suppress(SandkeeperError):
             if not order.gone:
-                guest = guest or await run.reach(deadline)
-                run.observe(await guest.drain(None, deadline))
-                await _end_processes(run, guest, deadline, patience)
-                deadline = deadline.renewed(patience)
-                await self._outbox.collect(run, guest, deadline)
+                guest = guest or await instance.link.reach(deadline)
+                instance.observe(await guest.drain(None, deadline), self._clock.now())
+                await self._end_processes(guest, deadline, max_wait)
+                deadline = deadline.renewed(max_wait)
+                await self._outbox.collect(instance, guest, deadline)
             async with deadline.phase("guest", traced=False):
-                return await run.provider.get_logs(
-                    run.instance, saved_logs.MAX_ENTRIES + 1, deadline, guest=guest
-                )
+                tail = saved_logs.MAX_ENTRIES + 1
+                return await instance.provider.get_logs(instance.name, tail, deadline, guest=guest)
         return InstanceLog()
 
-    async def _save_files(self, run: Run, order: StopOrder) -> Failure | None:
+    async def _end_processes(self, guest: Guest, deadline: Deadline, max_wait: float) -> None:
+        """The guest is asked again whenever a later stop shortens the grace period."""
+        instance, tasks, grace = self._instance, OwnedTasks(), math.inf
+        try:
+            while True:
+                instance.recheck.clear()
+                assert instance.record.stop is not None
+                if instance.record.stop.grace < grace:
+                    grace = instance.record.stop.grace
+                    ending = tasks.spawn(
+                        guest.shutdown(grace, deadline.renewed(grace + max_wait)), "shutdown"
+                    )
+                changed = tasks.spawn(instance.recheck.wait(), "recheck")
+                await asyncio.wait([ending, changed], return_when=asyncio.FIRST_COMPLETED)
+                if ending.done():
+                    ending.result()
+                    return
+        finally:
+            await tasks.close()
+
+    async def _save_files(self, order: StopOrder) -> Failure | None:
         """For a provider whose files end with the instance. Returns why the instance must stay up, if so."""
+        instance = self._instance
         if not order.gone:
-            run.deadline = Deadline.after(self._ledger.settings.snapshot_timeout)
+            deadline = self._progress.begin_step(self._settings.snapshot_timeout)
             try:
-                async with self._saver.saving(run.record, run.provider, run.deadline) as saving:
-                    await self._ledger.transact(run.record.uid, partial(_keep, run, saving))
+                async with self._snapshotter.take(instance.record, instance.provider, deadline) as taken:
+                    await self._ledger.transact(instance.record.uid, partial(self._keep, taken))
                 return None
             except SandkeeperError as error:
-                if not await _ended(run):
+                if not await self._has_ended():
                     return _save_failure(error)
-        await run.commit(lambda record, _: Change(replace(record, files=Files.LOST)), State.STOPPING)
+        await self._commit(lambda record, _: Change(replace(record, files=Files.LOST)))
         return None
 
-    async def _terminate(self, run: Run) -> None:
+    def _keep(
+        self, taken: NewSnapshot, connection: Connection, record: SandboxRecord | None, _: ChangeContext
+    ) -> Change | None:
+        if record is None or not self._instance.is_current(record, State.STOPPING):
+            return None
+        taken.keep(connection)
+        return Change(replace(record, files=Files.BASE, base=taken.files))
+
+    async def _has_ended(self) -> bool:
+        deadline = Deadline.after(_GUEST_SECONDS)
+        with suppress(SandkeeperError):
+            async with deadline.phase("health", traced=False):
+                return not await self._instance.provider.health_check(self._instance.name, deadline)
+        return False
+
+    async def _terminate(self) -> None:
         for pause in backoff(0.2, 15):
-            deadline = run.deadline = Deadline.after(self._ledger.settings.terminate_timeout)
+            deadline = self._progress.begin_step(self._settings.terminate_timeout)
             try:
                 async with (
-                    self._files.holding(run.record.uid, deadline),
+                    self._file_locks.holding(self._instance.record.uid, deadline),
                     deadline.phase("terminate", traced=False),
                 ):
-                    await run.provider.stop(run.instance, deadline)
+                    await self._instance.provider.stop(self._instance.name, deadline)
                     return
             except SandkeeperError as error:
-                run.setback = error
+                self._progress.last_error = error
             await asyncio.sleep(pause)
 
-
-async def _end_processes(run: Run, guest: Guest, deadline: Deadline, patience: float) -> None:
-    """The guest is asked again whenever a later stop shortens the grace period."""
-    tasks, grace = OwnedTasks(), math.inf
-    try:
-        while True:
-            run.attention.clear()
-            assert run.record.stop is not None
-            if run.record.stop.grace < grace:
-                grace = run.record.stop.grace
-                ending = tasks.spawn(guest.shutdown(grace, deadline.renewed(grace + patience)), "shutdown")
-            news = tasks.spawn(run.attention.wait(), "news of a stop")
-            await asyncio.wait([ending, news], return_when=asyncio.FIRST_COMPLETED)
-            if ending.done():
-                ending.result()
-                return
-    finally:
-        await tasks.close()
-
-
-def _keep(
-    run: Run, saving: Saving, connection: Connection, record: SandboxRecord | None, _: Occasion
-) -> Change | None:
-    if record is None or not run.holds(record, State.STOPPING):
-        return None
-    saving.keep(connection)
-    return Change(replace(record, files=Files.BASE, base=saving.files))
+    def _finish(self, crash_log: InstanceLog | None, record: SandboxRecord, ctx: ChangeContext) -> Change:
+        notes: tuple[str, ...] = ()
+        if crash_log is not None:
+            notes = (*crash_log.boot_lines, record.message)
+            if crash_log.boot_lines:
+                said = printable(crash_log.boot_lines[-1], _MESSAGE_BYTES)
+                record = replace(record, message=f"{record.message}; its last output was: {said}")
+        record = replace(record, last_activity_time=self._instance.last_activity_time)
+        record = replace(record, last_health_check_time=self._instance.last_health_check_time)
+        return replace(changes.finish_stop(record, ctx), notes=notes)
 
 
 def _save_failure(error: SandkeeperError) -> Failure:
@@ -137,25 +166,3 @@ def _save_failure(error: SandkeeperError) -> Failure:
     reason = error.reason if isinstance(error, ProviderError) else Reason.PROVIDER_UNAVAILABLE
     transient = not isinstance(error, ProviderError) or error.transient
     return Failure(reason.name, printable(message, _MESSAGE_BYTES), transient)
-
-
-async def _ended(run: Run) -> bool:
-    deadline = Deadline.after(_GUEST_SECONDS)
-    with suppress(SandkeeperError):
-        async with deadline.phase("health", traced=False):
-            return not await run.provider.health_check(run.instance, deadline)
-    return False
-
-
-def _finish(run: Run, last_words: InstanceLog | None, record: SandboxRecord, at: Occasion) -> Change:
-    """`last_words` are those of an instance that died."""
-    notes: tuple[str, ...] = ()
-    if last_words is not None:
-        notes = (*last_words.boot_lines, record.message)
-        if last_words.boot_lines:
-            said = printable(last_words.boot_lines[-1], _MESSAGE_BYTES)
-            record = replace(record, message=f"{record.message}; its last output was: {said}")
-    record = replace(
-        record, last_activity_time=run.last_activity_time, last_health_check_time=run.last_health_check_time
-    )
-    return replace(changes.finish_stop(record, at), notes=notes)

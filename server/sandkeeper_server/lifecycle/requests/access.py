@@ -1,21 +1,24 @@
-"""How callers come to a running sandbox: waking it, waiting for its transitions, and reaching its guest."""
+"""Starts, wakes and stops a sandbox for a caller, waits for the outcome, and reaches its guest."""
 
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
 from sandkeeper_server.lifecycle import quotas
-from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.claims import Claims, must_clear
+from sandkeeper_server.lifecycle.concurrency import backoff
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
+from sandkeeper_server.lifecycle.instances.stages import Stages
 from sandkeeper_server.lifecycle.ledger import Decide, Ledger, Watch
 from sandkeeper_server.lifecycle.placement import Placement
-from sandkeeper_server.lifecycle.requests.claims import Claims
 from sandkeeper_server.lifecycle.rules import changes
-from sandkeeper_server.lifecycle.waiting import backoff
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.link.replies import GuestDraining
 from sandkeeper_server.store.event_model import EventReason
@@ -24,15 +27,16 @@ from sandkeeper_server.store.records import Failure, SandboxRecord, State
 T = TypeVar("T")
 
 
+@dataclass
 class Access:
-    def __init__(self, ledger: Ledger, placement: Placement, runs: Runs, claims: Claims) -> None:
-        self._ledger = ledger
-        self._placement = placement
-        self._runs = runs
-        self._claims = claims
+    _ledger: Ledger
+    _placement: Placement
+    _instances: ActiveInstances
+    _stages: Stages
+    _claims: Claims
 
     async def use(self, tenant: str, sandbox_id: str, deadline: Deadline, if_uid: str = "") -> SandboxRecord:
-        """Find a sandbox that this server can act on. Acting on it shows that it is wanted."""
+        """Find a sandbox that this server can act on. This counts as a use, which clears its claim."""
         record = await self._ledger.find(tenant, sandbox_id, deadline, if_uid)
         await self._placement.require(record, deadline)
         await self._claims.use(record, deadline)
@@ -52,45 +56,46 @@ class Access:
 
         For a running sandbox that this server has a link to, this touches no database.
         """
-        run = self._runs.find(tenant, sandbox_id)
+        instance = self._instances.find(tenant, sandbox_id)
         if (
-            run is not None
-            and run.record.state.up
-            and (guest := run.ready) is not None
+            instance is not None
+            and instance.record.state.up
+            and (guest := instance.link.ready) is not None
             and if_instance_id in ("", guest.instance_id)
-            and if_uid in ("", run.record.uid)
-            and not self._claims.note_use(run.record)
+            and if_uid in ("", instance.record.uid)
+            and not must_clear(instance.record)
         ):
+            self._claims.mark_wanted(instance.record.uid)
             with suppress(GuestDraining):
                 return await work(guest)
 
         record = await self.use(tenant, sandbox_id, deadline, if_uid)
-        pauses, setback = backoff(0.01, 1), None
+        pauses, last_error = backoff(0.01, 1), None
         while True:
             record = await self._wake_for_work(record, if_instance_id, deadline)
-            if (run := self._runs.get(record.uid)) is not None and run.record.state.up:
-                _require_instance(run.record, if_instance_id)
+            if (instance := self._instances.get(record.uid)) is not None and instance.record.state.up:
+                _require_instance(instance.record, if_instance_id)
                 try:
-                    guest = await run.reach(deadline)
+                    guest = await instance.link.reach(deadline)
                 except SandkeeperError as error:
                     if not deadline.remaining():
                         raise
-                    setback = error
+                    last_error = error
                 else:
                     with suppress(GuestDraining):
                         return await work(guest)
-                # The instance is dead or stopping, and its record does not say so yet; or it is out of reach.
-                run.attention.set()
+                # It is unreachable, dead or stopping, and its record does not say so yet.
+                instance.recheck.set()
             await asyncio.sleep(min(next(pauses), deadline.remaining()))
             if not deadline.remaining():
-                raise _deadline_exceeded("connect", setback)
+                raise _deadline_exceeded("connect", last_error)
 
     async def _wake_for_work(
         self, record: SandboxRecord, if_instance_id: str, deadline: Deadline
     ) -> SandboxRecord:
-        def wake(record: SandboxRecord, at: changes.Occasion) -> changes.Change | None:
+        def wake(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
             _require_instance(record, if_instance_id)
-            return changes.request_start(record, at, EventReason.WOKEN)
+            return changes.request_start(record, ctx, EventReason.WOKEN)
 
         try:
             async with deadline.phase("waking"):
@@ -110,7 +115,7 @@ class Access:
         except SandkeeperError as error:
             if not (allow_rollback and error.reason is Reason.FILES_LOST):
                 raise
-        # It took that start to learn that the provider no longer has the files.
+        # That start found the files missing, and recorded it. This one rolls back.
         return await self._start(record, request, deadline)
 
     async def _start(self, record: SandboxRecord, request: Decide, deadline: Deadline) -> SandboxRecord:
@@ -133,23 +138,22 @@ class Access:
             return record
         with suppress(TimeoutError):
             async with asyncio.timeout_at(None if deadline.remaining() == math.inf else deadline.expires_at):
-                return await watch.leaving(record, record.state)
+                return await watch.until_not(record, record.state)
         raise self._overdue(record.uid, "create" if record.state is State.STARTING else "terminate")
 
     def _overdue(self, uid: str, phase: str) -> SandkeeperError:
-        """A start or stop that is under way here knows better than `phase` what held the caller up."""
-        run = self._runs.get(uid)
-        if run is None or not run.mine or run.record.state.up:
+        """The error for a caller whose time ran out. `phase` is used unless a stage here knows the cause."""
+        if (progress := self._stages.progress(uid)) is None:
             return DeadlineExceeded(phase)
-        if run.setback is not None and run.setback.reason is Reason.CAPACITY:
-            return _to_error(Failure(Reason.CAPACITY.name, run.setback.message, transient=True))
-        return _deadline_exceeded(run.deadline.current_phase, run.setback)
+        if progress.last_error is not None and progress.last_error.reason is Reason.CAPACITY:
+            return _to_error(Failure(Reason.CAPACITY.name, progress.last_error.message, transient=True))
+        return _deadline_exceeded(progress.deadline.current_phase, progress.last_error)
 
 
-def _deadline_exceeded(phase: str, setback: SandkeeperError | None) -> SandkeeperError:
+def _deadline_exceeded(phase: str, last_error: SandkeeperError | None) -> SandkeeperError:
     overdue = DeadlineExceeded(phase)
-    if setback is not None:
-        overdue.message += f" (the last attempt failed: {setback.message})"
+    if last_error is not None:
+        overdue.message += f" (the last attempt failed: {last_error.message})"
     return overdue
 
 

@@ -1,4 +1,4 @@
-"""Making sandboxes. The id is the retry key."""
+"""Creates sandboxes. A repeated request with the same id gets the same sandbox."""
 
 import asyncio
 import hashlib
@@ -6,28 +6,28 @@ import json
 import secrets
 import uuid
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
-from dataclasses import replace
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 
 from sqlalchemy import Connection
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
-from sandkeeper_server.lifecycle import quotas
+from sandkeeper_server.lifecycle import claims, quotas
+from sandkeeper_server.lifecycle.claims import Claims
 from sandkeeper_server.lifecycle.ledger import Ledger, Watch
 from sandkeeper_server.lifecycle.placement import Placement
-from sandkeeper_server.lifecycle.requests import claims
 from sandkeeper_server.lifecycle.requests.access import Access, require_started
-from sandkeeper_server.lifecycle.requests.claims import Claims
 from sandkeeper_server.lifecycle.requests.ports import new_token
 from sandkeeper_server.lifecycle.requests.removal import Remover
 from sandkeeper_server.lifecycle.requests.snapshots import snapshot_to_fork
 from sandkeeper_server.lifecycle.requests.views import NewSandbox
 from sandkeeper_server.lifecycle.rules import changes
-from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.spec import IdleAction
 from sandkeeper_server.store import sandboxes
+from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.event_model import EventReason, EventType
 from sandkeeper_server.store.records import SandboxRecord, State
 from sandkeeper_server.store.vault import Vault
@@ -38,41 +38,31 @@ def seal(vault: Vault, secret_env: Mapping[str, str]) -> str:
 
 
 def _fingerprint(new: NewSandbox) -> str:
-    """A stored format. Defaults are left out, so that a field added to the spec changes nothing."""
+    """It is stored, so it must not change. Leaving defaults out keeps it the same when the spec grows."""
     request = [new.spec.model_dump(mode="json", exclude_defaults=True), dict(new.labels)]
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
+@dataclass
 class Creator:
-    def __init__(
-        self,
-        ledger: Ledger,
-        placement: Placement,
-        claims: Claims,
-        access: Access,
-        remover: Remover,
-        vault: Vault,
-    ) -> None:
-        self._ledger = ledger
-        self._placement = placement
-        self._claims = claims
-        self._access = access
-        self._remover = remover
-        self._vault = vault
+    _database: Database
+    _server_id: str
+    _vault: Vault
+    _ledger: Ledger
+    _placement: Placement
+    _claims: Claims
+    _access: Access
+    _remover: Remover
 
     async def create(self, tenant: str, new: NewSandbox, deadline: Deadline, *, wait: bool) -> SandboxRecord:
         while True:
             draft = self._draft(tenant, new, deadline if wait else None)
-            with self._ledger.watching(draft.uid) as watch, self._waiting(draft, wait):
+            with self._ledger.watching(draft.uid) as watch, self._claims.hold(draft):
                 record = await self._ledger.transact(draft.uid, partial(self._insert, draft), deadline)
                 if record is not None:
                     return await self._answer(record, watch, deadline) if wait else record
             if (record := await self._repeat(draft, deadline, wait=wait)) is not None:
                 return record
-
-    def _waiting(self, record: SandboxRecord, wait: bool) -> AbstractContextManager[None]:
-        """A sandbox that is known to be wanted is never claimed again."""
-        return self._claims.waiting(record.uid) if wait and self._claims.unsettled(record) else nullcontext()
 
     @asynccontextmanager
     async def throwaway(
@@ -105,39 +95,39 @@ class Creator:
             labels=dict(new.labels),
             sealed_secrets=seal(self._vault, new.secret_env),
             ports={new.spec.port: new_token()} if new.spec.port else {},
-            claims={self._ledger.server_id: lapse_time} if lapse_time else {},
+            claims={self._server_id: lapse_time} if lapse_time else {},
             create_time=0,
         )
 
     def _insert(
-        self, draft: SandboxRecord, connection: Connection, _: SandboxRecord | None, at: Occasion
+        self, draft: SandboxRecord, connection: Connection, _: SandboxRecord | None, ctx: ChangeContext
     ) -> Change | None:
         """None if the id is taken."""
         sandboxes.lock_admission(connection)
         if sandboxes.find(connection, draft.tenant, draft.sandbox_id) is not None:
             return None
-        snapshot = snapshot_to_fork(connection, draft, at) if draft.spec.snapshot_id else None
+        snapshot = snapshot_to_fork(connection, draft, ctx) if draft.spec.snapshot_id else None
         spec = self._placement.resolve(draft.spec, snapshot)
-        quotas.admit_sandbox(connection, at.settings, draft.tenant)
+        quotas.admit_sandbox(connection, ctx.settings, draft.tenant)
         record = replace(
             draft,
             spec=spec,
             host=self._placement.host_for(spec),
             base=snapshot.files if snapshot else None,
-            create_time=at.now,
-            expire_time=at.now + spec.ttl if spec.ttl else None,
+            create_time=ctx.now,
+            expire_time=ctx.now + spec.ttl if spec.ttl else None,
         )
-        change = changes.request_start(record, at, EventReason.REQUESTED)
+        change = changes.request_start(record, ctx, EventReason.REQUESTED)
         assert change is not None
         assert change.record is not None
         created = changes.event(
-            change.record, at, EventType.SANDBOX_CREATED, EventReason.REQUESTED, snapshot_id=spec.snapshot_id
+            change.record, ctx, EventType.SANDBOX_CREATED, EventReason.REQUESTED, snapshot_id=spec.snapshot_id
         )
         return replace(change, events=(created,))
 
     async def _repeat(self, draft: SandboxRecord, deadline: Deadline, *, wait: bool) -> SandboxRecord | None:
-        """Answer for the sandbox that has the id. None if it has been destroyed meanwhile."""
-        record = await self._ledger.database.read(
+        """Handle a create whose id is taken. None if that sandbox has been destroyed meanwhile."""
+        record = await self._database.read(
             lambda connection: sandboxes.find(connection, draft.tenant, draft.sandbox_id), deadline
         )
         if record is None:
@@ -152,15 +142,15 @@ class Creator:
             await self._claims.use(record, deadline)
         here = self._placement.reachable(record) is not None
 
-        def rejoin(record: SandboxRecord, at: Occasion) -> Change | None:
+        def rejoin(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
             if record.claims and draft.claim_time is not None:
-                record = claims.extend(record, at, draft.claim_time)
-            # The caller was told to try again.
+                record = claims.extend(record, ctx, draft.claim_time)
+            # A transient failure told the caller to retry, so the retry starts it again.
             if here and record.state is State.FAILED and record.failure and record.failure.transient:
-                return changes.request_start(record, at, EventReason.REQUESTED)
+                return changes.request_start(record, ctx, EventReason.REQUESTED)
             return Change(record) if record.claims else None
 
-        with self._ledger.watching(record.uid) as watch, self._waiting(record, wait):
+        with self._ledger.watching(record.uid) as watch, self._claims.hold(record) if wait else nullcontext():
             record = await self._ledger.change(record.uid, rejoin, deadline)
             if record is None or not wait:
                 return record
@@ -170,5 +160,5 @@ class Creator:
         awaited = record.state is State.STARTING
         if awaited:
             record = await self._access.outcome(record, watch, deadline)
-        await self._claims.settle(record, deadline)
+        await self._claims.confirm(record, deadline)
         return require_started(record) if awaited or record.state is State.FAILED else record

@@ -2,38 +2,45 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
+from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError, printable
-from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.lifecycle.requests.views import Counts, HealthView, SandboxView
+from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.providers.contract import Instance, Usage
 from sandkeeper_server.store import cleanups, sandboxes
+from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.listing import Page, Query
 from sandkeeper_server.store.records import Files, SandboxRecord, State
 
 _FRESHNESS_SECONDS = 0.25
-"""How long a get waits for the guest's own times before it makes do with the last heartbeat's."""
+"""How long a get waits for the guest's status. After that it shows the last heartbeat's times."""
 _ANSWER_SECONDS = 5
 _DETAIL_BYTES = 2000
 
 
+@dataclass
 class Inspector:
-    def __init__(self, ledger: Ledger, placement: Placement, runs: Runs) -> None:
-        self._ledger = ledger
-        self._placement = placement
-        self._runs = runs
+    _database: Database
+    _settings: LifecycleSettings
+    _clock: Clock
+    _ledger: Ledger
+    _placement: Placement
+    _instances: ActiveInstances
 
     async def get(self, tenant: str, sandbox_id: str, deadline: Deadline) -> SandboxView:
         record = await self._ledger.find(tenant, sandbox_id, deadline)
-        run = self._runs.get(record.uid)
-        if run is not None and record.state.up and (guest := run.ready) is not None:
+        instance = self._instances.get(record.uid)
+        if instance is not None and record.state.up and (guest := instance.link.ready) is not None:
             with suppress(SandkeeperError):
-                run.observe(await guest.status(deadline.within(_FRESHNESS_SECONDS)))
+                instance.observe(await guest.status(deadline.within(_FRESHNESS_SECONDS)), self._clock.now())
         return self.view(record)
 
     async def list(
@@ -47,7 +54,7 @@ class Inspector:
         page_token: str = "",
     ) -> Page[SandboxView]:
         query = Query(tenant=tenant, labels=labels or {}, page_size=page_size, page_token=page_token)
-        page = await self._ledger.database.read(
+        page = await self._database.read(
             lambda connection: sandboxes.page(connection, query, states), deadline
         )
         return page.map(self.view)
@@ -57,17 +64,17 @@ class Inspector:
         if record.state.up:
             await self._placement.require(record, deadline)
             record = await self._ledger.refresh(record.uid, deadline) or record
-        if not record.state.up or (run := self._runs.get(record.uid)) is None:
+        if not record.state.up or (instance := self._instances.get(record.uid)) is None:
             why = record.message or record.reason
             return HealthView(False, f"the sandbox is {record.state}" + (f" ({why})" if why else ""))
         check = record.spec.health_check
-        patience = deadline.within(_ANSWER_SECONDS + (check.timeout if check else 0))
+        answer_by = deadline.within(_ANSWER_SECONDS + (check.timeout if check else 0))
         try:
-            health = await (await run.reach(patience)).check_health(patience)
+            health = await (await instance.link.reach(answer_by)).check_health(answer_by)
         except SandkeeperError as error:
             if not deadline.remaining():
                 raise
-            run.attention.set()
+            instance.recheck.set()
             return HealthView(False, f"the sandbox does not answer ({error.reason.name})")
         passed = "the health check passed" if check else "the sandbox answers"
         return HealthView(
@@ -83,8 +90,8 @@ class Inspector:
             return await provider.usage(Instance(record.uid, record.instance_id), deadline)
 
     async def counts(self, deadline: Deadline) -> Counts:
-        settings = self._ledger.settings
-        since = self._ledger.clock.now() - settings.breaker_reset_timeout
+        settings = self._settings
+        since = self._clock.now() - settings.breaker_reset_timeout
 
         def count(connection: Connection) -> Counts:
             return Counts(
@@ -93,11 +100,13 @@ class Inspector:
                 open_breakers=sandboxes.count_failing(connection, settings.breaker_threshold, since),
             )
 
-        return await self._ledger.database.read(count, deadline)
+        return await self._database.read(count, deadline)
 
     def view(self, record: SandboxRecord) -> SandboxView:
-        run = self._runs.get(record.uid)
-        times = run if run is not None and record.state.up and run.last_activity_time else record
+        instance = self._instances.get(record.uid)
+        times = (
+            instance if instance is not None and record.state.up and instance.last_activity_time else record
+        )
         saved = record.base if record.files is Files.BASE else None
         return SandboxView(
             sandbox_id=record.sandbox_id,

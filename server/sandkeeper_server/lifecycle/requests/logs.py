@@ -8,17 +8,18 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from sandkeeper_guest.protocol.limits import GENERATION_SHIFT
+from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import InvalidArgument, Reason, SandkeeperError
-from sandkeeper_server.lifecycle.instances.run import Run
-from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.instances.active import ActiveInstance
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.ledger import Ledger, not_found
 from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.link.guest import LOG_GAP, MAX_LOG_TAIL, Guest
 from sandkeeper_server.link.replies import LinkLost
 from sandkeeper_server.link.reports import LogEntry
 from sandkeeper_server.store import saved_logs
-from sandkeeper_server.store.database import STORE_SECONDS
+from sandkeeper_server.store.database import STORE_SECONDS, Database
 from sandkeeper_server.store.records import SandboxRecord
 from sandkeeper_server.store.saved_logs import SavedLog, service_line
 
@@ -35,11 +36,13 @@ class LogLine:
     cursor: str
 
 
+@dataclass
 class Logs:
-    def __init__(self, ledger: Ledger, placement: Placement, runs: Runs) -> None:
-        self._ledger = ledger
-        self._placement = placement
-        self._runs = runs
+    _database: Database
+    _clock: Clock
+    _ledger: Ledger
+    _placement: Placement
+    _instances: ActiveInstances
 
     async def get(
         self, tenant: str, sandbox_id: str, deadline: Deadline, *, tail: int = 100
@@ -63,7 +66,7 @@ class Logs:
         if cursor:
             reader = _Reader(_position(record, cursor), resumed=True)
         else:
-            # Even with no tail, the last entry shows where the new ones begin.
+            # With a tail of 0, the last entry is still needed, to know where the new ones begin.
             entries = await self._tail(record, max(tail, 1), deadline.within(STORE_SECONDS))
             for entry in entries if tail else ():
                 yield _line(record, entry)
@@ -76,7 +79,7 @@ class Logs:
                 record, saved, live = await self._sources(record, deadline.within(STORE_SECONDS))
                 if live is None and record.state.up and not follow:
                     raise LinkLost("the guest cannot be reached")
-                now = self._ledger.clock.now()
+                now = self._clock.now()
                 async with aclosing(reader.read(saved, live, follow, deadline, now)) as news:
                     async for entry in news:
                         yield _line(record, entry)
@@ -84,7 +87,7 @@ class Logs:
                     return
                 with suppress(TimeoutError):
                     async with deadline.phase("guest", traced=False):
-                        # A guest can be linked without any change to the record.
+                        # A link can come back with no change to the record, so an active one is polled.
                         async with asyncio.timeout(_RELINK_SECONDS if record.state.active else None):
                             await watch.next_after(record)
 
@@ -96,38 +99,36 @@ class Logs:
 
     async def _sources(
         self, known: SandboxRecord, deadline: Deadline
-    ) -> tuple[SandboxRecord, SavedLog, tuple[Run, Guest] | None]:
+    ) -> tuple[SandboxRecord, SavedLog, tuple[ActiveInstance, Guest] | None]:
         record = await self._ledger.refresh(known.uid, deadline)
         if record is None:
             raise not_found(known.sandbox_id, "has been destroyed")
-        run = self._runs.get(record.uid)
-        if run is not None and run.record.state.up:
+        instance = self._instances.get(record.uid)
+        if instance is not None and instance.record.state.up:
             with suppress(SandkeeperError):
-                await run.reach(deadline.within(min(_GUEST_SECONDS, deadline.remaining() / 2)))
+                await instance.link.reach(deadline.within(min(_GUEST_SECONDS, deadline.remaining() / 2)))
         saved = await self._saved(record, deadline)
-        guest = run.ready if run is not None else None
-        return record, saved, (run, guest) if run is not None and guest is not None else None
+        guest = instance.link.ready if instance is not None else None
+        return record, saved, (instance, guest) if instance is not None and guest is not None else None
 
     async def _saved(self, record: SandboxRecord, deadline: Deadline) -> SavedLog:
-        return await self._ledger.database.read(
-            lambda connection: saved_logs.get(connection, record.uid), deadline
-        )
+        return await self._database.read(lambda connection: saved_logs.get(connection, record.uid), deadline)
 
     async def _tail(self, record: SandboxRecord, count: int, deadline: Deadline) -> list[LogEntry]:
         count = min(count, MAX_LOG_TAIL)
         record, saved, live = await self._sources(record, deadline)
         entries = list(saved.entries)
-        run, guest = live or (self._runs.get(record.uid), None)
-        if run is not None and (guest is not None or record.state.up):
-            log = await run.provider.get_logs(
-                run.instance, count, deadline.within(_GUEST_SECONDS), guest=guest
+        instance, guest = live or (self._instances.get(record.uid), None)
+        if instance is not None and (guest is not None or record.state.up):
+            log = await instance.provider.get_logs(
+                instance.name, count, deadline.within(_GUEST_SECONDS), guest=guest
             )
-            if not log.entries and run.linked is None:
+            if not log.entries and instance.link.connected is None:
                 # If it has stopped meanwhile, its end is saved by now.
                 entries = list((await self._saved(record, deadline)).entries)
             entries = saved_logs.merge(entries, log.entries)
-            # The boot output has no place in the log, so its cursors lead to all that the guest wrote.
-            start, now = record.generation << GENERATION_SHIFT, self._ledger.clock.now()
+            # Boot lines have no positions. They get the instance's first, so their cursors skip nothing.
+            start, now = record.generation << GENERATION_SHIFT, self._clock.now()
             entries += [service_line(start, now, line) for line in log.boot_lines]
         return entries[-count:] if count else []
 
@@ -140,29 +141,34 @@ class _Reader:
         self._resumed = resumed
 
     async def read(
-        self, saved: SavedLog, live: tuple[Run, Guest] | None, follow: bool, deadline: Deadline, now: float
+        self,
+        saved: SavedLog,
+        live: tuple[ActiveInstance, Guest] | None,
+        follow: bool,
+        deadline: Deadline,
+        now: float,
     ) -> AsyncGenerator[LogEntry]:
         earlier = deque(entry for entry in saved.entries if entry.position > self._position)
         if live is None:
             if self._position < saved.dropped_through:
                 yield self._gap(now)
             for entry in earlier:
-                yield self._passing(entry)
+                yield self._advance(entry)
         else:
             try:
                 async with aclosing(self._read_guest(*live, False, deadline, now)) as entries:
                     async for entry in entries:
                         while earlier and earlier[0].position <= entry.position:
                             if (before := earlier.popleft()).position < entry.position:
-                                yield self._passing(before)
-                        yield self._passing(entry)
+                                yield self._advance(before)
+                        yield self._advance(entry)
                 for entry in earlier:
-                    yield self._passing(entry)
+                    yield self._advance(entry)
                 self._resumed = False
                 if follow:
                     async with aclosing(self._read_guest(*live, True, deadline, now)) as entries:
                         async for entry in entries:
-                            yield self._passing(entry)
+                            yield self._advance(entry)
             except SandkeeperError as error:
                 if not (follow and error.reason is Reason.LINK_LOST):
                     raise
@@ -170,13 +176,15 @@ class _Reader:
         self._resumed = False
 
     async def _read_guest(
-        self, run: Run, guest: Guest, follow: bool, deadline: Deadline, now: float
+        self, instance: ActiveInstance, guest: Guest, follow: bool, deadline: Deadline, now: float
     ) -> AsyncGenerator[LogEntry]:
         after: int | None = self._position
         while True:
             try:
                 async with aclosing(
-                    run.provider.stream_logs(run.instance, deadline, after=after, follow=follow, guest=guest)
+                    instance.provider.stream_logs(
+                        instance.name, deadline, after=after, follow=follow, guest=guest
+                    )
                 ) as batches:
                     async for batch in batches:
                         for entry in batch:
@@ -188,12 +196,12 @@ class _Reader:
             yield self._gap(now)
             after = None
 
-    def _passing(self, entry: LogEntry) -> LogEntry:
+    def _advance(self, entry: LogEntry) -> LogEntry:
         self._position = max(self._position, entry.position)
         return entry
 
     def _gap(self, now: float) -> LogEntry:
-        """A caller's own cursor is refused. A reader that has fallen behind is told, and goes on."""
+        """Entries were dropped. That fails a call that gave a cursor; a slow follower gets a notice."""
         if self._resumed:
             raise SandkeeperError(
                 Reason.CURSOR_EXPIRED, "cursor: the log has dropped what follows it; ask for a tail"

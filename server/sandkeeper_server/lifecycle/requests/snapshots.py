@@ -1,29 +1,31 @@
-"""The snapshots that callers name. The id is the retry key."""
+"""The snapshots that callers ask for. A repeated request with the same id gets the same snapshot."""
 
 import asyncio
 import secrets
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sqlalchemy import Connection
 
+from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError, ShuttingDown
 from sandkeeper_server.lifecycle import quotas
-from sandkeeper_server.lifecycle.background.cleanup import Cleaner
-from sandkeeper_server.lifecycle.instances.saving import Saver, Saving
-from sandkeeper_server.lifecycle.ledger import Ledger, Publication
+from sandkeeper_server.lifecycle.cleanup import Cleaner
+from sandkeeper_server.lifecycle.concurrency import KeyedLock, join
+from sandkeeper_server.lifecycle.instances.snapshotter import NewSnapshot, Snapshotter
+from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.placement import Placement, elsewhere
 from sandkeeper_server.lifecycle.requests.access import Access
 from sandkeeper_server.lifecycle.requests.views import SnapshotView
 from sandkeeper_server.lifecycle.rules import changes, decisions
-from sandkeeper_server.lifecycle.rules.changes import Change, Occasion
-from sandkeeper_server.lifecycle.waiting import KeyedLock, join
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
+from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.observability.tracing import current_traceparent, owned_span
 from sandkeeper_server.store import sandboxes, servers, snapshots
 from sandkeeper_server.store.cleanups import Cleanup
-from sandkeeper_server.store.database import STORE_SECONDS
+from sandkeeper_server.store.database import STORE_SECONDS, Database
 from sandkeeper_server.store.event_model import EventReason, EventType
 from sandkeeper_server.store.listing import Page, Query
 from sandkeeper_server.store.records import Files, SandboxRecord, SavedFiles, SnapshotRecord, State
@@ -37,33 +39,24 @@ class _Taking:
     deadline: Deadline
 
 
+@dataclass
 class Snapshots:
-    def __init__(
-        self,
-        ledger: Ledger,
-        placement: Placement,
-        access: Access,
-        saver: Saver,
-        cleaner: Cleaner,
-        files: KeyedLock,
-        tasks: OwnedTasks,
-    ) -> None:
-        self._ledger = ledger
-        self._database = ledger.database
-        self._placement = placement
-        self._access = access
-        self._saver = saver
-        self._cleaner = cleaner
-        self._files = files
-        self._tasks = tasks
-        self._taking: dict[tuple[str, str], _Taking] = {}
-        ledger.listeners.append(self._on_publication)
+    _database: Database
+    _settings: LifecycleSettings
+    _clock: Clock
+    _ledger: Ledger
+    _placement: Placement
+    _access: Access
+    _snapshotter: Snapshotter
+    _cleaner: Cleaner
+    _file_locks: KeyedLock
+    _tasks: OwnedTasks
+    _taking: dict[tuple[str, str], _Taking] = field(default_factory=dict)
 
-    def _on_publication(self, publication: Publication) -> None:
-        if publication.record is None:
-            for taking in self._taking.values():
-                if taking.sandbox_uid == publication.uid:
-                    taking.task.cancel()
+    def cancel_snapshots_of(self, sandbox_uid: str) -> None:
+        for taking in self._taking.values():
+            if taking.sandbox_uid == sandbox_uid:
+                taking.task.cancel()
 
     async def create(
         self,
@@ -74,14 +67,14 @@ class Snapshots:
         snapshot_id: str = "",
         labels: Mapping[str, str] | None = None,
     ) -> SnapshotView:
-        """It goes on after the deadline, and the same request again waits for it."""
+        """The snapshot is finished even if the deadline passes, and a repeated request waits for it."""
         snapshot_id, labels = snapshot_id or f"snap-{secrets.token_hex(8)}", dict(labels or {})
         key = tenant, snapshot_id
         snapshot = await self._database.read(lambda connection: snapshots.find(connection, *key), deadline)
         if snapshot is None:
             source = await self._access.use(tenant, sandbox_id, deadline)
             if key not in self._taking:
-                own = Deadline.after(self._ledger.settings.snapshot_timeout)
+                own = Deadline.after(self._settings.snapshot_timeout)
                 task = self._tasks.spawn(
                     self._take(source, snapshot_id, labels, own), f"snapshot {source.uid}"
                 )
@@ -125,7 +118,7 @@ class Snapshots:
             cleanup = changes.snapshot_cleanup(snapshot, files.snapshot_uid, files.reference, traceparent)
             return self._ledger.add_cleanup(connection, cleanup)
 
-        # In a task of its own: a caller that left during the commit would leave the cleanup to its lease.
+        # In a task of its own, so that the cleanup begins at once even if the caller leaves mid-commit.
         async def delete() -> None:
             self._cleaner.begin(await self._database.write(forget, own))
 
@@ -135,14 +128,13 @@ class Snapshots:
     async def _take(
         self, source: SandboxRecord, snapshot_id: str, labels: Mapping[str, str], deadline: Deadline
     ) -> SnapshotRecord:
-        ledger = self._ledger
-        with owned_span("snapshot", deadline.remaining()), ledger.watching(source.uid) as watch:
+        with owned_span("snapshot", deadline.remaining()), self._ledger.watching(source.uid) as watch:
             await self._database.read(
-                lambda connection: quotas.admit_snapshot(connection, ledger.settings, source.tenant), deadline
+                lambda connection: quotas.admit_snapshot(connection, self._settings, source.tenant), deadline
             )
             while True:
-                async with self._files.holding(source.uid, deadline):
-                    current = await ledger.refresh(source.uid, deadline)
+                async with self._file_locks.holding(source.uid, deadline):
+                    current = await self._ledger.refresh(source.uid, deadline)
                     if current is None:
                         raise _interrupted(source)
                     if current.state not in (State.STARTING, State.STOPPING):
@@ -158,11 +150,9 @@ class Snapshots:
                 Reason.SPEC_UNSUPPORTED, f"the provider '{source.spec.provider}' has no snapshots"
             )
         if source.files is not Files.PROVIDER:
-            return await self._record(
-                source, snapshot_id, labels, _base_of(source, self._ledger.clock.now()), None
-            )
-        async with self._saver.saving(source, provider, deadline) as saving:
-            return await self._record(source, snapshot_id, labels, saving.files, saving)
+            return await self._record(source, snapshot_id, labels, _base_of(source, self._clock.now()), None)
+        async with self._snapshotter.take(source, provider, deadline) as taken:
+            return await self._record(source, snapshot_id, labels, taken.files, taken)
 
     async def _record(
         self,
@@ -170,20 +160,20 @@ class Snapshots:
         snapshot_id: str,
         labels: Mapping[str, str],
         files: SavedFiles,
-        saving: Saving | None,
+        taken: NewSnapshot | None,
     ) -> SnapshotRecord:
-        """Returns the snapshot that has the id, which is another server's if that was first."""
+        """Store the snapshot and return it. If another server took the id first, return that one."""
         keeps_files = self._placement.providers[source.spec.provider].capabilities.keeps_files
         stored: list[SnapshotRecord] = []
 
-        def insert(connection: Connection, record: SandboxRecord | None, at: Occasion) -> Change | None:
-            if record is None or (saving is None and record.base != files):
+        def insert(connection: Connection, record: SandboxRecord | None, ctx: ChangeContext) -> Change | None:
+            if record is None or (taken is None and record.base != files):
                 raise _interrupted(source)
             sandboxes.lock_admission(connection)
             if (earlier := snapshots.find(connection, source.tenant, snapshot_id)) is not None:
                 stored.append(earlier)
                 return None
-            quotas.admit_snapshot(connection, at.settings, source.tenant)
+            quotas.admit_snapshot(connection, ctx.settings, source.tenant)
             stored.append(
                 SnapshotRecord(
                     uid=uuid.uuid4().hex,
@@ -194,18 +184,18 @@ class Snapshots:
                     image=source.spec.image,
                     host=source.host,
                     labels=labels,
-                    create_time=at.now,
+                    create_time=ctx.now,
                     files=files,
                 )
             )
             snapshots.insert(connection, stored[-1])
-            if saving is not None:
-                saving.keep(connection)
+            if taken is not None:
+                taken.keep(connection)
             if not keeps_files and record.state.up and record.instance_id == source.instance_id:
                 # These are now the newest files that a rollback can have.
                 record = replace(record, base=files)
             event = changes.event(
-                record, at, EventType.SNAPSHOT_CREATED, EventReason.REQUESTED, snapshot_id=snapshot_id
+                record, ctx, EventType.SNAPSHOT_CREATED, EventReason.REQUESTED, snapshot_id=snapshot_id
             )
             return Change(record, (event,))
 
@@ -213,14 +203,14 @@ class Snapshots:
         return stored[-1]
 
 
-def snapshot_to_fork(connection: Connection, fork: SandboxRecord, at: Occasion) -> SnapshotRecord:
-    """It stays locked, so that it is not deleted before the fork's record names its files."""
+def snapshot_to_fork(connection: Connection, fork: SandboxRecord, ctx: ChangeContext) -> SnapshotRecord:
+    """Locks the snapshot's row, so that it cannot be deleted before the fork's record is committed."""
     snapshot = _require(connection, fork.tenant, fork.spec.snapshot_id)
-    if snapshot.files.expire_time is not None and snapshot.files.expire_time <= at.now:
+    if snapshot.files.expire_time is not None and snapshot.files.expire_time <= ctx.now:
         raise SandkeeperError(
             Reason.FILES_LOST, f"the provider no longer keeps snapshot '{snapshot.snapshot_id}'"
         )
-    if snapshot.host not in ("", at.server_id) and (host := servers.get(connection, snapshot.host)):
+    if snapshot.host not in ("", ctx.server_id) and (host := servers.get(connection, snapshot.host)):
         raise elsewhere(f"snapshot '{snapshot.snapshot_id}'", host)
     return snapshot
 

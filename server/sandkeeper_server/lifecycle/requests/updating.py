@@ -1,45 +1,49 @@
 """Changes to a sandbox's labels, timers, secrets and network."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import InvalidArgument, Reason, SandkeeperError
-from sandkeeper_server.lifecycle.instances.runs import Runs
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.lifecycle.requests.creation import seal
 from sandkeeper_server.lifecycle.requests.views import KEEP, SandboxUpdate
-from sandkeeper_server.lifecycle.rules.changes import Change, Occasion, restart_idle_timer
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext, restart_idle_timer
 from sandkeeper_server.providers.contract import SandboxProvider
 from sandkeeper_server.store.records import SandboxRecord
 from sandkeeper_server.store.vault import Vault
 
 
+@dataclass
 class Updater:
-    def __init__(self, ledger: Ledger, placement: Placement, runs: Runs, vault: Vault) -> None:
-        self._ledger = ledger
-        self._placement = placement
-        self._runs = runs
-        self._vault = vault
+    _vault: Vault
+    _ledger: Ledger
+    _placement: Placement
+    _instances: ActiveInstances
 
     async def update(self, record: SandboxRecord, update: SandboxUpdate, deadline: Deadline) -> SandboxRecord:
         """A running guest has its new secrets and network when this returns."""
         provider = await self._placement.require(record, deadline)
         record = await self._ledger.revise(record, partial(self._apply, update, provider), deadline)
-        run = self._runs.get(record.uid)
-        if _concerns_guest(update) and run is not None and (run.record.state.up or run.linked):
+        instance = self._instances.get(record.uid)
+        if (
+            _concerns_guest(update)
+            and instance is not None
+            and (instance.record.state.up or instance.link.connected)
+        ):
             try:
-                await run.reach(deadline)
+                await instance.link.reach(deadline)
             except SandkeeperError as error:
-                # The next link, to this instance or another, begins by sending them.
+                # A lost link is harmless: the next one sends the secrets and the network first.
                 if error.reason is not Reason.LINK_LOST:
                     raise
         return record
 
     def _apply(
-        self, update: SandboxUpdate, provider: SandboxProvider, record: SandboxRecord, at: Occasion
+        self, update: SandboxUpdate, provider: SandboxProvider, record: SandboxRecord, ctx: ChangeContext
     ) -> Change:
         in_spec: dict[str, Any] = {}
         if update.idle_timeout is not KEEP:
@@ -55,11 +59,11 @@ class Updater:
                 )
         record = replace(record, spec=record.spec.model_copy(update=in_spec))
         if update.idle_timeout is not KEEP:
-            record = restart_idle_timer(record, at)
+            record = restart_idle_timer(record, ctx)
         if update.labels is not KEEP:
             record = replace(record, labels=dict(update.labels))
         if update.expire_time is not KEEP:
-            if update.expire_time is not None and update.expire_time <= at.now:
+            if update.expire_time is not None and update.expire_time <= ctx.now:
                 raise InvalidArgument(
                     "expire_time", "it has passed; give a later time, or destroy the sandbox"
                 )
@@ -68,7 +72,7 @@ class Updater:
             record = replace(record, sealed_secrets=seal(self._vault, update.secret_env))
         if _concerns_guest(update) and record.state.up:
             # Only the owner configures a guest, so that two servers never send it different things.
-            record = replace(record, owner=at.server_id)
+            record = replace(record, owner=ctx.server_id)
         return Change(record)
 
 

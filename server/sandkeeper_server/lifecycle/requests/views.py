@@ -1,4 +1,4 @@
-"""What the manager takes from its callers, and what it shows them. None of it holds a secret once shown."""
+"""The manager's arguments and results. No result holds a secret."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

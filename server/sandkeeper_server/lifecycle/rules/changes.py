@@ -35,8 +35,8 @@ _CRASHES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Occasion:
-    """When, where and for which call a change is made."""
+class ChangeContext:
+    """What a change may depend on, besides the record."""
 
     settings: LifecycleSettings
     now: float
@@ -58,14 +58,16 @@ class Change:
     """The server's own lines for the log."""
 
 
-def event(record: SandboxRecord, at: Occasion, kind: EventType, reason: str = "", **data: Any) -> NewEvent:
-    cause = SpanId.parse(at.traceparent)
+def event(
+    record: SandboxRecord, ctx: ChangeContext, kind: EventType, reason: str = "", **data: Any
+) -> NewEvent:
+    cause = SpanId.parse(ctx.traceparent)
     return NewEvent(
         tenant=record.tenant,
         event_type=kind,
         sandbox_id=record.sandbox_id,
         uid=record.uid,
-        time=at.now,
+        time=ctx.now,
         reason=reason,
         trace_id=cause.trace_id if cause else uuid.uuid4().hex,
         labels=record.labels,
@@ -73,8 +75,8 @@ def event(record: SandboxRecord, at: Occasion, kind: EventType, reason: str = ""
     )
 
 
-def cleanup(record: SandboxRecord, at: Occasion, kind: Kind, *, uncertain: bool = False) -> Cleanup:
-    """`uncertain`: a create may still be on its way to the provider."""
+def cleanup(record: SandboxRecord, ctx: ChangeContext, kind: Kind, *, uncertain: bool = False) -> Cleanup:
+    """`uncertain`: the provider may yet act on a start, so the removal is repeated for a while."""
     return Cleanup(
         kind=kind,
         tenant=record.tenant,
@@ -82,8 +84,8 @@ def cleanup(record: SandboxRecord, at: Occasion, kind: Kind, *, uncertain: bool 
         host=record.host,
         sandbox_uid=record.uid,
         target=record.instance_id,
-        watch_until=at.now + at.settings.start_timeout if uncertain else 0,
-        traceparent=at.traceparent,
+        watch_until=ctx.now + ctx.settings.start_timeout if uncertain else 0,
+        traceparent=ctx.traceparent,
     )
 
 
@@ -103,7 +105,7 @@ def snapshot_cleanup(
 
 def move(
     record: SandboxRecord,
-    at: Occasion,
+    ctx: ChangeContext,
     trigger: Trigger,
     reason: str,
     message: str = "",
@@ -111,33 +113,33 @@ def move(
 ) -> Change:
     state, kind = TRANSITIONS[record.state, trigger]
     # The event that completes a start or a stop belongs to the call that began it.
-    cause = replace(at, traceparent=record.traceparent) if record.traceparent else at
+    cause = replace(ctx, traceparent=record.traceparent) if record.traceparent else ctx
     moved = replace(
         record,
         state=state,
         reason=reason,
         message=message,
-        owner=at.server_id if state.active else "",
-        traceparent="" if kind else at.traceparent,
+        owner=ctx.server_id if state.active else "",
+        traceparent="" if kind else ctx.traceparent,
         pid=record.pid if state.active else None,
     )
-    moved = restart_idle_timer(moved, at)
+    moved = restart_idle_timer(moved, ctx)
     if kind is None:
         return Change(moved)
     return Change(moved, (event(moved, cause, kind, reason, message=message, result=result),))
 
 
-def restart_idle_timer(record: SandboxRecord, at: Occasion) -> SandboxRecord:
-    return replace(record, idle_destroy_time=decisions.idle_destroy_time(record, at.settings, at.now))
+def restart_idle_timer(record: SandboxRecord, ctx: ChangeContext) -> SandboxRecord:
+    return replace(record, idle_destroy_time=decisions.idle_destroy_time(record, ctx.settings, ctx.now))
 
 
 def request_start(
-    record: SandboxRecord, at: Occasion, reason: EventReason, *, allow_rollback: bool = False
+    record: SandboxRecord, ctx: ChangeContext, reason: EventReason, *, allow_rollback: bool = False
 ) -> Change | None:
     """Raises if the sandbox may not start."""
     asked = reason is EventReason.REQUESTED
     match decisions.decide_spawn(
-        record, at.settings, at.now, allow_rollback=allow_rollback, look_again=asked
+        record, ctx.settings, ctx.now, allow_rollback=allow_rollback, look_again=asked
     ):
         case Spawn.USE | Spawn.JOIN:
             return None
@@ -147,7 +149,7 @@ def request_start(
                 return None
             return Change(replace(record, stop=replace(record.stop, wake=True)))
         case Spawn.FILES_LOST:
-            raise files_lost(record, at.now)
+            raise files_lost(record, ctx.now)
         case Wait(seconds):
             raise SandkeeperError(
                 Reason.CIRCUIT_OPEN,
@@ -156,10 +158,10 @@ def request_start(
                 retry_after=seconds,
             )
         case Spawn.ROLL_BACK:
-            base = decisions.older_files(record, at.now)
+            base = decisions.older_files(record, ctx.now)
             record, reason = replace(record, files=Files.BASE, base=base), EventReason.FILES_LOST
     record = replace(_next_instance(record), failure=None, restart_time=None)
-    return move(record, at, Trigger.START, reason)
+    return move(record, ctx, Trigger.START, reason)
 
 
 def files_lost(record: SandboxRecord, now: float) -> SandkeeperError:
@@ -171,32 +173,34 @@ def files_lost(record: SandboxRecord, now: float) -> SandkeeperError:
     )
 
 
-def replace_instance(record: SandboxRecord, at: Occasion) -> Change:
-    """The instance of an interrupted start has died, and its name cannot be used again."""
-    return Change(_next_instance(record), cleanups=(cleanup(record, at, Kind.INSTANCE, uncertain=True),))
+def replace_instance(record: SandboxRecord, ctx: ChangeContext) -> Change:
+    """An interrupted start's instance has died. An id is started only once, so this picks a new one."""
+    return Change(_next_instance(record), cleanups=(cleanup(record, ctx, Kind.INSTANCE, uncertain=True),))
 
 
 def _next_instance(record: SandboxRecord) -> SandboxRecord:
     return replace(record, instance_id=uuid.uuid4().hex, generation=record.generation + 1, lifetime_end=None)
 
 
-def finish_start(record: SandboxRecord, at: Occasion, info: InstanceInfo, *, keeps_files: bool) -> Change:
+def finish_start(
+    record: SandboxRecord, ctx: ChangeContext, info: InstanceInfo, *, keeps_files: bool
+) -> Change:
     record = replace(
         record,
         pid=info.pid,
         lifetime_end=info.lifetime_end,
-        start_time=at.now,
-        last_activity_time=at.now,
-        last_health_check_time=at.now,
+        start_time=ctx.now,
+        last_activity_time=ctx.now,
+        last_health_check_time=ctx.now,
         files=Files.PROVIDER,
         base=None if keeps_files else record.base,
     )
-    return move(record, at, Trigger.READY, record.reason)
+    return move(record, ctx, Trigger.READY, record.reason)
 
 
 def fail_start(
     record: SandboxRecord,
-    at: Occasion,
+    ctx: ChangeContext,
     reason: EventReason,
     summary: str,
     failure: Failure,
@@ -206,30 +210,30 @@ def fail_start(
     again = record.reason == EventReason.RESTARTED
     record = replace(record, failure=failure, last_exit=result or record.last_exit)
     if not failure.transient and reason is not EventReason.FILES_LOST:
-        record = replace(record, breaker=decisions.count_failure(record.breaker, at.settings, at.now))
-    return move(_plan_restart(record, at) if again else record, at, Trigger.FAIL, reason, summary, result)
+        record = replace(record, breaker=decisions.count_failure(record.breaker, ctx.settings, ctx.now))
+    return move(_plan_restart(record, ctx) if again else record, ctx, Trigger.FAIL, reason, summary, result)
 
 
-def sicken(record: SandboxRecord, at: Occasion, reason: EventReason, message: str) -> Change:
+def mark_unhealthy(record: SandboxRecord, ctx: ChangeContext, reason: EventReason, message: str) -> Change:
     if record.state is State.UNHEALTHY:
         return Change(replace(record, reason=reason, message=message))
-    return move(record, at, Trigger.SICKEN, reason, message)
+    return move(record, ctx, Trigger.TURN_UNHEALTHY, reason, message)
 
 
-def recover(record: SandboxRecord, at: Occasion) -> Change:
-    return move(record, at, Trigger.RECOVER, "")
+def recover(record: SandboxRecord, ctx: ChangeContext) -> Change:
+    return move(record, ctx, Trigger.RECOVER, "")
 
 
-def warn_idle(record: SandboxRecord, at: Occasion, seconds_left: float) -> Change:
+def warn_idle(record: SandboxRecord, ctx: ChangeContext, seconds_left: float) -> Change:
     message = f"the sandbox is idle, and has {seconds_left:.0f} s left unless it is used"
     return Change(
-        record, (event(record, at, EventType.SANDBOX_IDLE_WARNING, EventReason.IDLE, message=message),)
+        record, (event(record, ctx, EventType.SANDBOX_IDLE_WARNING, EventReason.IDLE, message=message),)
     )
 
 
 def order_stop(
     record: SandboxRecord,
-    at: Occasion,
+    ctx: ChangeContext,
     reason: EventReason,
     message: str = "",
     *,
@@ -239,76 +243,76 @@ def order_stop(
     crashed = reason in _CRASHES
     while_starting = record.state is State.STARTING
     wanted = reason in (EventReason.REQUESTED, EventReason.IDLE)
-    if not while_starting and (wanted or at.now - record.start_time >= at.settings.healthy_run_time):
+    if not while_starting and (wanted or ctx.now - record.start_time >= ctx.settings.healthy_run_time):
         record = replace(record, breaker=Breaker(), restart_streak=0)
     elif crashed:
-        record = replace(record, breaker=decisions.count_failure(record.breaker, at.settings, at.now))
+        record = replace(record, breaker=decisions.count_failure(record.breaker, ctx.settings, ctx.now))
     order = StopOrder(
-        grace=at.settings.stop_grace_period if grace is None else grace,
+        grace=ctx.settings.stop_grace_period if grace is None else grace,
         gone=gone,
         while_starting=while_starting,
-        # Each restart would write some more before it too was killed.
+        # Out of disk, it is not restarted: each new instance would write more before it was killed.
         restart=not (wanted or reason is EventReason.OUT_OF_DISK)
         and decisions.restarts(record.spec.restart_policy, failed=reason is not EventReason.EXITED),
     )
-    return move(replace(record, stop=order, failure=None), at, Trigger.STOP, reason, message)
+    return move(replace(record, stop=order, failure=None), ctx, Trigger.STOP, reason, message)
 
 
-def request_stop(record: SandboxRecord, at: Occasion, grace: float | None) -> Change | None:
-    """A sandbox that is already down, or going down, is only hurried and kept from coming back by itself."""
+def request_stop(record: SandboxRecord, ctx: ChangeContext, grace: float | None) -> Change | None:
+    """If it is already stopping or down, this only shortens the grace period and cancels any restart."""
     if record.stop is not None:
         shortest = record.stop.grace if grace is None else min(grace, record.stop.grace)
         staying_down = replace(record, stop=replace(record.stop, grace=shortest, restart=False, wake=False))
     elif not record.state.active:
         staying_down = replace(record, restart_time=None)
     else:
-        return order_stop(record, at, EventReason.REQUESTED, grace=grace)
+        return order_stop(record, ctx, EventReason.REQUESTED, grace=grace)
     return None if staying_down == record else Change(staying_down)
 
 
-def finish_stop(record: SandboxRecord, at: Occasion) -> Change:
+def finish_stop(record: SandboxRecord, ctx: ChangeContext) -> Change:
     order = record.stop
     assert order is not None
     record = replace(record, stop=None)
     if order.wake:
-        record = replace(record, restart_time=at.now, restart_streak=0)
+        record = replace(record, restart_time=ctx.now, restart_streak=0)
     elif order.restart:
-        record = _plan_restart(record, at)
+        record = _plan_restart(record, ctx)
     result = record.last_exit if record.reason in _EXITS else None
-    change = move(record, at, Trigger.STOPPED, record.reason, record.message, result)
+    change = move(record, ctx, Trigger.STOPPED, record.reason, record.message, result)
     if order.while_starting:
-        return replace(change, cleanups=(cleanup(record, at, Kind.INSTANCE, uncertain=True),))
+        return replace(change, cleanups=(cleanup(record, ctx, Kind.INSTANCE, uncertain=True),))
     return change
 
 
-def abandon_stop(record: SandboxRecord, at: Occasion, failure: Failure) -> Change:
+def abandon_stop(record: SandboxRecord, ctx: ChangeContext, failure: Failure) -> Change:
     """The files could not be saved. Timers count from now, so that the next attempt does not come at once."""
-    record = replace(record, stop=None, failure=failure, start_time=at.now)
-    return move(record, at, Trigger.SAVE_FAILED, EventReason.SAVE_FAILED, failure.message)
+    record = replace(record, stop=None, failure=failure, start_time=ctx.now)
+    return move(record, ctx, Trigger.SAVE_FAILED, EventReason.SAVE_FAILED, failure.message)
 
 
-def _plan_restart(record: SandboxRecord, at: Occasion) -> SandboxRecord:
-    delay = decisions.restart_delay(record.restart_streak, at.settings)
-    return replace(record, restart_time=at.now + delay, restart_streak=record.restart_streak + 1)
+def _plan_restart(record: SandboxRecord, ctx: ChangeContext) -> SandboxRecord:
+    delay = decisions.restart_delay(record.restart_streak, ctx.settings)
+    return replace(record, restart_time=ctx.now + delay, restart_streak=record.restart_streak + 1)
 
 
-def destroy(record: SandboxRecord, at: Occasion, reason: EventReason) -> Change:
+def destroy(record: SandboxRecord, ctx: ChangeContext, reason: EventReason) -> Change:
     uncertain = record.state is State.STARTING or (record.stop is not None and record.stop.while_starting)
     return Change(
         None,
-        (event(record, at, EventType.SANDBOX_DESTROYED, reason),),
-        (cleanup(record, at, Kind.SANDBOX, uncertain=uncertain),),
+        (event(record, ctx, EventType.SANDBOX_DESTROYED, reason),),
+        (cleanup(record, ctx, Kind.SANDBOX, uncertain=uncertain),),
     )
 
 
-def restart(record: SandboxRecord, at: Occasion) -> Change | None:
-    match decisions.decide_spawn(record, at.settings, at.now):
+def restart(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
+    match decisions.decide_spawn(record, ctx.settings, ctx.now):
         case Wait(seconds):
-            return Change(replace(record, restart_time=at.now + seconds))
+            return Change(replace(record, restart_time=ctx.now + seconds))
         case Spawn.START if record.restart_streak:
             counted = replace(record, restart_count=record.restart_count + 1)
-            return request_start(counted, at, EventReason.RESTARTED)
+            return request_start(counted, ctx, EventReason.RESTARTED)
         case Spawn.START:
-            return request_start(record, at, EventReason.REQUESTED)
+            return request_start(record, ctx, EventReason.REQUESTED)
         case _:
             return Change(replace(record, restart_time=None))

@@ -45,10 +45,10 @@ def decide_spawn(
     allow_rollback: bool = False,
     look_again: bool = False,
 ) -> Spawn | Wait:
-    """For every start, whether on demand, ahead of need or by policy. `Wait` is an open breaker.
+    """Decides every start: requested, a wake or a restart. `Wait` means that the breaker is open.
 
-    `look_again` asks for files that the provider did not find last time: it may have been the wrong engine
-    or account, or a disk that was not mounted.
+    `look_again` tries again for files that the provider did not find last time, since the cause may have been
+    the wrong engine or account, or a disk that was not mounted.
     """
     if record.state.up:
         return Spawn.USE
@@ -79,9 +79,9 @@ def base_expired(record: SandboxRecord, now: float) -> bool:
     return record.base is not None and record.base.expire_time is not None and record.base.expire_time <= now
 
 
-def decide_watchdog(arm_time: float, settings: LifecycleSettings, now: float) -> Wait | None:
+def decide_watchdog(began: float, settings: LifecycleSettings, now: float) -> Wait | None:
     """What is left of a start's time, if any."""
-    left = arm_time + settings.start_timeout - now
+    left = began + settings.start_timeout - now
     return Wait(left) if left > 0 else None
 
 
@@ -102,7 +102,7 @@ class Warn:
 class EndIdle:
     action: IdleAction
     idle_for: float
-    """The guest has the last word: it drains only if it has still been idle this long."""
+    """The guest checks this again, and drains only if it has still been idle this long."""
 
 
 def idle_timeout(record: SandboxRecord, settings: LifecycleSettings) -> float:
@@ -113,7 +113,7 @@ def idle_timeout(record: SandboxRecord, settings: LifecycleSettings) -> float:
 def decide_inactivity(
     record: SandboxRecord, settings: LifecycleSettings, *, idle_for: float, watched: bool, warned: bool
 ) -> Wait | Warn | EndIdle:
-    """`watched` is a log follower or an idle terminal; `warned` holds until the next activity."""
+    """`watched`: it has a log follower or an idle terminal. `warned`: since its last activity."""
     limit = idle_timeout(record, settings)
     if idle_for < limit:
         return Wait(limit - idle_for)
@@ -128,7 +128,7 @@ def decide_inactivity(
 
 
 def idle_destroy_time(record: SandboxRecord, settings: LifecycleSettings, now: float) -> float | None:
-    """A sandbox that is down is idle from now on. A stop that a caller asked for is meant to keep it."""
+    """When the idle action destroys a sandbox that goes down now. One that a caller stopped is kept."""
     if (
         record.state.active
         or record.spec.idle_action is IdleAction.STOP
@@ -146,7 +146,7 @@ def heartbeat_stale(heartbeat_time: float, settings: LifecycleSettings, now: flo
 def decide_unhealthy(
     record: SandboxRecord, settings: LifecycleSettings, *, unhealthy_for: float, silent: bool
 ) -> Wait | None:
-    """None stops the sandbox. A silent guest cannot say whether it is idle, so its silence counts as that."""
+    """None stops the sandbox. A guest with no heartbeat cannot report activity, so it counts as idle."""
     if restarts(record.spec.restart_policy, failed=True):
         limit = settings.unhealthy_timeout
     else:
@@ -155,7 +155,7 @@ def decide_unhealthy(
 
 
 def decide_lifetime(record: SandboxRecord, settings: LifecycleSettings, now: float) -> Wait | None:
-    """None saves and stops the sandbox. A short lifetime still leaves half of itself for work."""
+    """None saves and stops the sandbox. The margin is at most half of the lifetime."""
     if record.lifetime_end is None:
         return Wait()
     margin = min(settings.lifetime_margin, (record.lifetime_end - record.start_time) / 2)

@@ -1,8 +1,7 @@
 """The one table of transitions.
 
-STARTING and STOPPING are the stored form of "a transition is under way". Entering one of them is a promise,
-and writes no event; leaving it completes the transition, and writes exactly one. A sandbox is created
-STARTING, and can be destroyed from any state.
+STARTING and STOPPING record that a transition is under way. Entering them writes no event, and leaving them
+writes exactly one. A sandbox is created STARTING, and can be destroyed from any state.
 """
 
 from enum import Enum, auto
@@ -15,7 +14,7 @@ class Trigger(Enum):
     START = auto()
     READY = auto()
     FAIL = auto()
-    SICKEN = auto()
+    TURN_UNHEALTHY = auto()
     RECOVER = auto()
     STOP = auto()
     STOPPED = auto()
@@ -28,7 +27,7 @@ TRANSITIONS: dict[tuple[State, Trigger], tuple[State, EventType | None]] = {
     (State.STARTING, Trigger.READY): (State.RUNNING, EventType.SANDBOX_STARTED),
     (State.STARTING, Trigger.FAIL): (State.FAILED, EventType.SANDBOX_FAILED),
     (State.STARTING, Trigger.STOP): (State.STOPPING, None),
-    (State.RUNNING, Trigger.SICKEN): (State.UNHEALTHY, EventType.SANDBOX_UNHEALTHY),
+    (State.RUNNING, Trigger.TURN_UNHEALTHY): (State.UNHEALTHY, EventType.SANDBOX_UNHEALTHY),
     (State.RUNNING, Trigger.STOP): (State.STOPPING, None),
     (State.UNHEALTHY, Trigger.RECOVER): (State.RUNNING, EventType.SANDBOX_RECOVERED),
     (State.UNHEALTHY, Trigger.STOP): (State.STOPPING, None),

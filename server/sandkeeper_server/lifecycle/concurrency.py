@@ -1,4 +1,4 @@
-"""The ways in which the lifecycle's tasks wait for each other, and for time."""
+"""Locks, alarms, back-off and joining, for the lifecycle's tasks."""
 
 import asyncio
 import math
@@ -72,7 +72,7 @@ class Alarm:
 
 
 def backoff(first: float, longest: float) -> Iterator[float]:
-    """Pauses that double, with jitter so that those who failed together do not return together."""
+    """Pauses that double, with jitter so that tasks that failed together do not retry together."""
     pause = min(first, longest)
     while True:
         yield pause * random.uniform(0.5, 1)
@@ -82,7 +82,7 @@ def backoff(first: float, longest: float) -> Iterator[float]:
 async def join(
     work: "asyncio.Task[T]", work_deadline: Deadline, deadline: Deadline, if_cancelled: SandkeeperError
 ) -> T:
-    """As `Deadline.wait_for`, for work that its owner may cancel."""
+    """As `Deadline.wait_for`, but raises `if_cancelled` if the task's owner cancels it."""
     try:
         return await deadline.wait_for(work, work_deadline)
     except asyncio.CancelledError:

@@ -1,4 +1,4 @@
-"""Takes a snapshot at a provider in such a way that one which is never recorded is deleted."""
+"""Takes snapshots at a provider, and makes sure that any which is never recorded gets deleted."""
 
 import asyncio
 import uuid
@@ -8,22 +8,24 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection
 
+from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.lifecycle.background.cleanup import Cleaner
+from sandkeeper_server.lifecycle.cleanup import Cleaner
+from sandkeeper_server.lifecycle.concurrency import backoff
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.rules import changes
-from sandkeeper_server.lifecycle.waiting import backoff
 from sandkeeper_server.observability.tracing import current_traceparent
 from sandkeeper_server.providers.contract import Instance, ProviderError, ProviderSnapshot, SandboxProvider
 from sandkeeper_server.store import cleanups
+from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.records import SandboxRecord, SavedFiles
 
-# Not for the whole budget: a sandbox takes no work while a stop saves it.
+# Few attempts, because a sandbox accepts no work while a stop is saving its files.
 _ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
-class Saving:
+class NewSnapshot:
     files: SavedFiles
     cleanup_id: str
 
@@ -32,28 +34,32 @@ class Saving:
         cleanups.remove(connection, self.cleanup_id)
 
 
-class Saver:
-    def __init__(self, ledger: Ledger, cleaner: Cleaner) -> None:
-        self._ledger = ledger
-        self._cleaner = cleaner
+@dataclass
+class Snapshotter:
+    _database: Database
+    _clock: Clock
+    _ledger: Ledger
+    _cleaner: Cleaner
 
     @asynccontextmanager
-    async def saving(
+    async def take(
         self, record: SandboxRecord, provider: SandboxProvider, deadline: Deadline
-    ) -> AsyncIterator[Saving]:
-        """The snapshot's cleanup is stored before it is taken, and runs unless the block keeps the files."""
+    ) -> AsyncIterator[NewSnapshot]:
+        """A cleanup is stored first. It deletes the snapshot afterwards, unless the block calls `keep`."""
         snapshot_uid, lease = uuid.uuid4().hex, deadline.remaining()
         planned = changes.snapshot_cleanup(record, snapshot_uid, None, current_traceparent())
-        planned = replace(planned, watch_until=self._ledger.clock.now() + lease)
+        planned = replace(planned, watch_until=self._clock.now() + lease)
         try:
-            await self._ledger.database.write(
+            await self._database.write(
                 lambda connection: self._ledger.add_cleanup(connection, planned, lease), deadline
             )
             taken = await _take(provider, Instance(record.uid, record.instance_id), snapshot_uid, deadline)
             planned = replace(planned, reference=taken.reference, watch_until=0)
-            yield Saving(SavedFiles(snapshot_uid, taken.reference, taken.expire_time), planned.cleanup_id)
+            yield NewSnapshot(
+                SavedFiles(snapshot_uid, taken.reference, taken.expire_time), planned.cleanup_id
+            )
         finally:
-            self._cleaner.hasten(planned)
+            self._cleaner.make_due(planned)
 
 
 async def _take(

@@ -42,7 +42,7 @@ class _NoTarget(Exception):
     pass
 
 
-class Saboteur:
+class FaultInjector:
     """It is for one thread, since it has one random generator."""
 
     def __init__(self, server, serving, modal, history, rng):
@@ -73,7 +73,7 @@ class Saboteur:
             process.kill()
             process.wait()
 
-    def strike_until(self, finishing):
+    def inject_until(self, finishing):
         """Every kind comes once before any comes again."""
         strikes = [
             *(self._kill_local_guest, self._kill_modal_instance, self._break_local_link),

@@ -13,7 +13,7 @@ from sandkeeper.v1.webhook_service_pb2 import CreateWebhookRequest
 from tests.faults import machine
 from tests.faults.caller import Caller
 from tests.faults.history import History
-from tests.faults.saboteur import Saboteur, gated_bubblewrap
+from tests.faults.injector import FaultInjector, gated_bubblewrap
 from tests.faults.workload import Client, Population
 from tests.harness import modal_backend
 from tests.harness.churn import flaky, send
@@ -37,7 +37,7 @@ _SETTINGS = {
 }
 
 
-def run_ordeal(directory, seed, kills, operations, on_kill=lambda history: None):
+def run_with_faults(directory, seed, kills, operations, on_kill=lambda history: None):
     """It goes on until there have been both that many kills and that many operations."""
     history, serving, finishing = History(), threading.Event(), threading.Event()
 
@@ -61,13 +61,13 @@ def run_ordeal(directory, seed, kills, operations, on_kill=lambda history: None)
             for number in range(count):
                 own = rng(f"{provider} {number}")
                 clients.append(Client(Caller(server, serving, history, own), population, history, own))
-        killer, striker = (
-            Saboteur(server, serving, modal, history, rng(name)) for name in ("kill", "strike")
+        killer, injector = (
+            FaultInjector(server, serving, modal, history, rng(name)) for name in ("kill", "strike")
         )
 
         with ThreadPoolExecutor(len(clients) + 1) as pool:
             work = [pool.submit(client.work_until, finishing) for client in clients]
-            work.append(pool.submit(striker.strike_until, finishing))
+            work.append(pool.submit(injector.inject_until, finishing))
             try:
                 for goal in _goals(rng("goals"), kills, operations):
                     _await_operations(history, goal, work)

@@ -1,0 +1,134 @@
+"""This server's link to one guest, which all callers share, and the egress proxy that runs over it."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.lifecycle.concurrency import join
+from sandkeeper_server.link.guest import Guest, GuestConfig
+from sandkeeper_server.link.replies import LinkLost
+from sandkeeper_server.observability.tracing import leave_trace
+from sandkeeper_server.providers.contract import Instance, SandboxProvider
+from sandkeeper_server.spec import Network, NetworkMode
+from sandkeeper_server.store.records import SandboxRecord
+from sandkeeper_server.store.vault import Vault
+from sandkeeper_server.tasks import OwnedTasks
+
+logger = logging.getLogger(__name__)
+
+ServeEgress = Callable[[Guest, Network], Awaitable[None]]
+"""Proxies a guest's outgoing connections under one network policy, until it is cancelled."""
+
+_SET_UP_SECONDS = 60
+_EGRESS_RETRY_SECONDS = 1
+
+
+@dataclass
+class GuestLink:
+    _name: Instance
+    _provider: SandboxProvider
+    _vault: Vault
+    _serve_egress: ServeEgress
+    _tasks: OwnedTasks
+    _owned_record: SandboxRecord | None = None
+    _guest: Guest | None = None
+    _configured: tuple[str, Network] | None = None
+    """The sealed secrets and the network that the guest has been sent."""
+    _set_up: tuple[asyncio.Task[None], Deadline] | None = None
+    _egress: asyncio.Task[None] | None = None
+    _closed: bool = False
+
+    def configure_from(self, record: SandboxRecord | None) -> None:
+        """None while another server owns the instance: only the owner configures and proxies a guest."""
+        self._owned_record = record
+        if record is None:
+            self._stop_egress()
+            self._configured = None
+
+    @property
+    def connected(self) -> Guest | None:
+        return None if self._guest is None or self._guest.closed else self._guest
+
+    @property
+    def ready(self) -> Guest | None:
+        """The guest, if it is connected and this server has no newer secrets or network to send it."""
+        record = self._owned_record
+        current = record is None or self._configured == (record.sealed_secrets, record.spec.network)
+        return self.connected if current else None
+
+    async def reach(self, deadline: Deadline) -> Guest:
+        """Connect and configure the guest if need be. Callers share one attempt, and cannot cancel it."""
+        while (guest := self.ready) is None:
+            if self._closed:
+                raise LinkLost("the instance has ended")
+            if self._set_up is None or self._set_up[0].done():
+                own = deadline.renewed(_SET_UP_SECONDS)
+                self._set_up = self._tasks.spawn(self._connect(own), f"link {self._name.instance_id}"), own
+            await join(*self._set_up, deadline, LinkLost("the instance has ended"))
+        return guest
+
+    def disconnect(self) -> None:
+        self._stop_egress()
+        if self._set_up is not None:
+            self._set_up[0].cancel()
+        if (guest := self.connected) is not None:
+            guest.link.abort("the sandbox is no longer served here")
+
+    def close(self) -> None:
+        self._closed = True
+        self.disconnect()
+
+    async def _connect(self, deadline: Deadline) -> None:
+        if (guest := self.connected) is None:
+            self._configured = None
+            try:
+                async with deadline.phase("connect", traced=False):
+                    stream = await self._provider.connect(self._name, deadline)
+                    guest = self._guest = await Guest.connect(stream, self._name.instance_id, deadline)
+            except OSError as error:
+                raise LinkLost(str(error)) from None
+        if self._owned_record is not None:
+            await self._configure(guest, self._owned_record, deadline)
+
+    async def _configure(self, guest: Guest, record: SandboxRecord, deadline: Deadline) -> None:
+        network, can = record.spec.network, self._provider.capabilities
+        # Connections that the old policy allowed end before the update is answered.
+        if (self._configured is None or self._configured[1] != network) and (old := self._stop_egress()):
+            await asyncio.wait([old])
+        config = GuestConfig(
+            sandbox_uid=record.uid,
+            instance_id=record.instance_id,
+            generation=record.generation,
+            spec=record.spec,
+            secret_env=json.loads(self._vault.open(record.sealed_secrets)) if record.sealed_secrets else {},
+            proxy=can.proxied_egress and network.mode is not NetworkMode.NONE,
+            users=can.users,
+        )
+        await guest.configure(config, deadline)
+        if self._owned_record is None:
+            return
+        self._configured = record.sealed_secrets, network
+        if config.proxy and self._egress is None:
+            self._egress = self._tasks.spawn(self._proxy(guest, network), f"egress {record.instance_id}")
+
+    def _stop_egress(self) -> asyncio.Task[None] | None:
+        task, self._egress = self._egress, None
+        if task is not None:
+            self._configured = None
+            task.cancel()
+        return task
+
+    async def _proxy(self, guest: Guest, network: Network) -> None:
+        leave_trace()
+        while not guest.closed:
+            try:
+                with suppress(SandkeeperError):
+                    await self._serve_egress(guest, network)
+            except Exception:
+                logger.exception("the egress proxy of instance %s failed", guest.instance_id)
+            await asyncio.sleep(_EGRESS_RETRY_SECONDS)
