@@ -1,4 +1,4 @@
-"""What keeps a sandbox awake. Going idle and refusing new work are one step, so no command is caught."""
+"""What keeps a sandbox awake. Finding it idle and refusing new work are one step, so no command is lost."""
 
 from __future__ import annotations
 

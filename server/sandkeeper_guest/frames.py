@@ -8,7 +8,7 @@ Numbers are big-endian. Each side begins with HELLO. Only the server opens strea
     guest:         MESSAGE*  END | ERROR    which closes the stream
 
 Frames for a stream that has closed are dropped, as are kinds and header keys that a side does not know.
-Sandboxes outlive upgrades of the server, so whatever is here is kept for good.
+Running guests outlive upgrades of the server, so nothing here may be changed or removed.
 """
 
 from __future__ import annotations
@@ -117,8 +117,8 @@ class Decoder:
 class Flow:
     """One side's account of a stream's MESSAGE frames, both ways.
 
-    A side may send while it has any credit, so it overdraws by one frame at most. The receiver returns
-    credit as its reader takes messages.
+    A side may send while it has any credit, so it exceeds the window by one frame at most. The receiver
+    returns credit as its reader takes messages.
     """
 
     __slots__ = ("_credit", "_taken", "_unreturned")

@@ -1,7 +1,7 @@
 """Imports the guest's modules from one file of bytecode, in half the time that a search of the path takes.
 
-`guest_bundle` writes the file: the length of an index, the index of each module's place, then their code. It
-is named for its interpreter, and any other imports the sources.
+`guest_bundle` writes the file: the length of an index, the index of each module's place, then their code. Its
+name has the Python version in it. Another version finds no such file, and imports the sources.
 """
 
 import marshal

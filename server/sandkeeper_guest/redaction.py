@@ -9,15 +9,15 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 _MASK = b"[redacted]"
-_MAX_PASSING_PATTERNS = 256
-# The log works in lines, so a value of several is matched line by line, less such lines as "}".
+_MAX_RECENT_PATTERNS = 256
+# A secret of several lines is matched line by line. Its short lines, such as "}", would match too much.
 _SHORTEST_LINE = 4
 
 
 class Redactor:
     def __init__(self) -> None:
         self._current: list[bytes] = []
-        self._passing: dict[bytes, None] = {}
+        self._recent: dict[bytes, None] = {}
         self._patterns: list[bytes] = []
 
     def set_sandbox_secrets(self, values: Iterable[str]) -> None:
@@ -34,7 +34,7 @@ class Redactor:
         found = [pattern for pattern in self._patterns if pattern in text]
         if len(found) < 2:
             return text.replace(found[0], _MASK) if found else text
-        # In one pass, or a short secret would be found in another's mask, and the text would swell.
+        # In one pass, or a short secret would be found in another's mask, and masked again.
         import re
 
         return re.sub(b"|".join(map(re.escape, found)), _MASK, text)
@@ -52,12 +52,12 @@ class Redactor:
 
     def _remember(self, patterns: list[bytes]) -> None:
         for pattern in patterns:
-            self._passing.pop(pattern, None)
-            self._passing[pattern] = None
-        while len(self._passing) > max(_MAX_PASSING_PATTERNS, len(patterns)):
-            del self._passing[next(iter(self._passing))]
+            self._recent.pop(pattern, None)
+            self._recent[pattern] = None
+        while len(self._recent) > max(_MAX_RECENT_PATTERNS, len(patterns)):
+            del self._recent[next(iter(self._recent))]
         # Longest first, or a secret that contains another would be left half visible.
-        self._patterns = sorted({*self._current, *self._passing}, key=len, reverse=True)
+        self._patterns = sorted({*self._current, *self._recent}, key=len, reverse=True)
 
 
 def _patterns(values: Iterable[str]) -> list[bytes]:

@@ -1,7 +1,7 @@
 """The newest records of a log or an outbox: in memory, with a copy in a file for the next instance.
 
 A record is a MESSAGE frame whose header has its `position`, `generation << 40 | n`. The same bytes are
-kept, saved and sent to the server. The file is only a copy, so a full disk or its deletion costs nothing
+kept, saved and sent to the server. The file is only a copy, so a full disk or its deletion loses nothing
 while the instance lives.
 """
 
@@ -25,7 +25,7 @@ class Ring:
     def __init__(self, state: StateDirectory, name: str, generation: int, capacity: int) -> None:
         self.grown = loop.Signal()
         self.position = generation << GENERATION_SHIFT
-        """That of the newest record."""
+        """The position of the newest record."""
         self._state = state
         self._name = name
         self._capacity = capacity
@@ -38,7 +38,7 @@ class Ring:
         self._file_size: int | None = None  # None when the file must be written anew.
 
     def append(self, header: dict[str, object], body: bytes = b"") -> None:
-        """A record takes one position for each byte of its body, and has the last of them."""
+        """Positions advance by one for each byte of a body. A record's own is that of its last byte."""
         self.position += len(body) or 1
         header["position"] = self.position
         record = frames.encode(frames.MESSAGE, 0, header, body)
@@ -49,7 +49,7 @@ class Ring:
 
     @property
     def dropped_through(self) -> int:
-        """The position of the newest record that made way for others, or 0."""
+        """The position of the newest record that was dropped to make room, or 0."""
         self._load()
         return self._dropped_through
 
@@ -91,7 +91,7 @@ class Ring:
             self._cost -= len(record) + _RECORD_OVERHEAD
 
     def _load(self) -> None:
-        """Put the records of earlier instances before this one's. Left until needed, for a quick wake."""
+        """Put the records of earlier instances before this one's. It is put off to keep a wake quick."""
         if self._loaded:
             return
         self._loaded = True
@@ -100,7 +100,7 @@ class Ring:
         earlier, last = [], -1
         saved = self._state.read(self._name, 2 * self._capacity)
         try:
-            # With no limit on a frame, a damaged end is merely an unfinished one.
+            # Without a size limit, a damaged last frame looks unfinished, and the earlier ones are kept.
             for frame in frames.Decoder(sys.maxsize).feed(saved):
                 header = frame.header()
                 position = header.get("position")
@@ -120,7 +120,7 @@ class Ring:
 
 
 def batch(records: list[tuple[int, bytes]]) -> tuple[int, bytes]:
-    """As many of the first records as suit one message, and the position of the last of those."""
+    """As many of the first records as fit one message, and the position of the last of those."""
     size = count = 0
     while count < len(records) and size < frames.CHUNK_BYTES:
         size += len(records[count][1])

@@ -52,7 +52,7 @@ class StateDirectory:
         self._sandbox_uid = b""
 
     def claim(self, sandbox_uid: str) -> None:
-        """A fork begins with its source's files, but not with its sessions, commands, log or notices."""
+        """Empty the directory if it was another sandbox's: a fork does not inherit sessions or logs."""
         self._sandbox_uid = sandbox_uid.encode()
         if self.read(_OWNER_MARKER, 64) != self._sandbox_uid:
             try:

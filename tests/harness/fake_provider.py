@@ -1,11 +1,16 @@
-"""A provider and its guests in memory, with faults that are named for what they do."""
+"""A provider and its guests in memory, with faults that are named for what they do.
+
+The guests run in virtual time, which a real one cannot. tests/contract/test_guest.py tests both alike.
+"""
 
 import asyncio
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
+from sandkeeper_guest.protocol.limits import GENERATION_SHIFT
 from sandkeeper_guest.protocol.supervision import GuestStatus, Health, MainExit
 from sandkeeper_server.errors import Reason, SandkeeperError
+from sandkeeper_server.link.guest import MAX_LOG_TAIL
 from sandkeeper_server.link.replies import GuestDraining, LinkLost
 from sandkeeper_server.link.reports import LogEntry, LogSource, Notice
 from sandkeeper_server.providers.contract import (
@@ -58,7 +63,7 @@ class FakeInstance:
     def _position(self):
         self._count += 1
         self.announce()
-        return self.config.generation << 40 | self._count
+        return self.config.generation << GENERATION_SHIFT | self._count
 
     def announce(self):
         self.changed.set()
@@ -74,11 +79,11 @@ class FakeInstance:
 
     def set_health(self, healthy):
         self.healthy = healthy
-        self.notify("health_changed")
+        self.notify("health_changed", **vars(self.status().health))
 
     def exit_main(self, code):
         self.main_exit = MainExit(exit_code=code, detail=f"exited with {code}", time=self.clock.now())
-        self.notify("main_exited")
+        self.notify("main_exited", **vars(self.main_exit))
 
     def cut_links(self):
         for link in list(self.links):
@@ -89,13 +94,12 @@ class FakeInstance:
         self.cut_links()
 
     def status(self):
+        problem = self.main_exit.detail if self.main_exit else "" if self.healthy else "refused"
         return GuestStatus(
             idle_seconds=0 if self.holds else self.clock.now() - self.last_activity,
             followers=self.followers,
             draining=self.draining,
-            health=Health(
-                healthy=self.healthy, detail="" if self.healthy else "refused", time=self.clock.now()
-            ),
+            health=Health(healthy=not problem, detail=problem, time=self.clock.now()),
             main_exit=self.main_exit,
         )
 
@@ -129,7 +133,9 @@ class FakeGuest:
     async def _call(self, deadline, condition=lambda: True, phase="guest"):
         async with deadline.phase(phase):
             await asyncio.sleep(0.001)
-            await self._until(condition)
+            await self._until(lambda: self.instance.config is None or condition())
+        if self.instance.config is None:
+            raise GuestDraining
         return self.instance.status()
 
     async def write(self, text):
@@ -142,27 +148,37 @@ class FakeGuest:
         return list(self.instance.files)
 
     async def configure(self, config, deadline):
-        await self._call(deadline)
+        async with deadline.phase("guest"):
+            await asyncio.sleep(0.001)
+            await self._until(lambda: True)
+        if config.instance_id != (self.instance.config or config).instance_id:
+            raise SandkeeperError(Reason.INSTANCE_CHANGED, "the guest belongs to another instance")
         self.instance.config = config
+        return self.instance.status()
 
     async def wait_ready(self, deadline):
+        instance = self.instance
         status = await self._call(
-            deadline, lambda: self.instance.healthy or self.instance.main_exit, "health"
+            deadline, lambda: instance.healthy or instance.main_exit or instance.graces, "health"
         )
         if ending := status.main_exit:
             metadata = {"exit_code": str(ending.exit_code)}
             raise SandkeeperError(Reason.START_FAILED, ending.detail, metadata=metadata)
+        if status.draining and not status.health.healthy:
+            raise GuestDraining
         return status
 
     async def status(self, deadline):
         return await self._call(deadline)
 
     async def check_health(self, deadline):
-        return (await self._call(deadline)).health
+        return (await self._call(deadline, phase="health")).health
 
     async def drain(self, if_idle_for, deadline):
         status = await self._call(deadline)
-        self.instance.draining |= if_idle_for is None or status.idle_seconds >= if_idle_for
+        self.instance.draining |= if_idle_for is None or (
+            not self.instance.holds and status.idle_seconds >= if_idle_for
+        )
         return self.instance.status()
 
     async def undrain(self, deadline):
@@ -170,9 +186,11 @@ class FakeGuest:
         self.instance.draining = False
 
     async def shutdown(self, grace, deadline):
-        await self._call(deadline)
+        await self._call(deadline, phase="terminate")
         self.instance.draining = True
         self.instance.graces.append(grace)
+        self.instance.announce()
+        return self.instance.status()
 
     def _past(self, records, after):
         return [record for record in records if record.position > (after or 0)]
@@ -191,11 +209,11 @@ class FakeGuest:
         await self._call(deadline)
         self.instance.outbox = self._past(self.instance.outbox, position)
 
-    async def read_log(self, deadline, *, tail):
+    async def read_log(self, deadline, *, tail=MAX_LOG_TAIL, after=None):
         await self._call(deadline)
-        return self.instance.log[-tail:] if tail else []
+        return self._past(self.instance.log, after)[-tail:] if tail else []
 
-    async def follow_log(self, deadline, *, after, follow):
+    async def follow_log(self, deadline, *, after=None, follow=True):
         await self._call(deadline)
         while True:
             if batch := self._past(self.instance.log, after):

@@ -1,6 +1,7 @@
 """What SandboxService accepts, returns and refuses."""
 
 import os
+import subprocess
 from datetime import timedelta
 from pathlib import Path
 
@@ -87,6 +88,23 @@ def test_an_update_changes_what_is_set_or_what_the_mask_names(box):
     assert (dict(sandbox.labels), sandbox.spec.idle_timeout.seconds) == ({}, 70)
     with fails_with("INVALID_ARGUMENT"):
         box.call("UpdateSandbox", update_mask={"paths": ["image"]})
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "trap 'echo bye' EXIT; echo hi",
+        "trap 'echo bye $?; exit 7' EXIT; false",
+        "set -e; trap 'echo bye >&2' 0; false; echo no",
+        "f() { trap 'echo bye' EXIT; }; f; exit 3",
+        "trap 'echo bye' EXIT",
+    ],
+)
+def test_run_once_ends_its_script_as_bash_does(server, script):
+    plain = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    response = server.sandboxes.RunOnce(pb.RunOnceRequest(command={"script": script}), timeout=PATIENCE)
+    assert (response.stdout.text, response.stderr.text) == (plain.stdout, plain.stderr)
+    assert response.result.exit_code == plain.returncode
 
 
 def test_run_once_writes_files_runs_and_leaves_nothing(start_server):

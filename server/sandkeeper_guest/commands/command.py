@@ -63,7 +63,7 @@ class Command:
         """Its program is running, or has run."""
         self.callers = 0
         self.ending: Outcome | None = None
-        """The outcome, once it has been decided to end the command."""
+        """The outcome that it will have, once a timeout or a cancellation has begun to end it."""
         self._ending_signal: int = signal.SIGTERM
         self._woken: loop.Future[None] = loop.Future()
         self._outputs: list[Output] = []
@@ -110,7 +110,7 @@ class Command:
         self._woken.resolve(None)
 
     def expect_end(self, outcome: Outcome) -> None:
-        """As `stop`, where somebody else ends the processes."""
+        """Like `stop`, for a caller that ends the processes itself."""
         self.ending = self.ending or outcome
         if self.descendants is None:
             self._finish(self.ending, 128 + signal.SIGTERM)
@@ -147,9 +147,9 @@ class Command:
             self._woken = loop.Future()
         return ended.done
 
-    async def end_descendants(self, lingers: Callable[[], bool] = lambda: False) -> None:
+    async def end_descendants(self, still_running: Callable[[], bool] = lambda: False) -> None:
         assert self.descendants is not None
-        if await self.descendants.end(lingers):
+        if await self.descendants.end(still_running):
             self._ending_signal = signal.SIGKILL
 
     async def await_substitutions(self, script: bytes) -> None:

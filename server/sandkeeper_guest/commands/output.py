@@ -71,7 +71,7 @@ class Output:
         return len(data)
 
     def _widen(self) -> None:
-        """Only for a pipe that fills up: all sandboxes share one user's allowance of pipe buffers."""
+        """Only a pipe that fills up is enlarged: all sandboxes share one user's limit on pipe buffers."""
         self._read_size = frames.CHUNK_BYTES
         try:
             fcntl.fcntl(self._fd, fcntl.F_SETPIPE_SZ, frames.CHUNK_BYTES)

@@ -69,7 +69,7 @@ class Stdin:
     def _close(self) -> None:
         self._accepting = False
         if self._is_terminal:
-            # Within a line, the first press only hands the line over.
+            # In the middle of a line, the first Ctrl-D only flushes the line, and a second ends the input.
             self._initial = memoryview(bytes(self._initial) + _END_OF_FILE_KEY * (1 + self._within_line))
         self._advance()
 

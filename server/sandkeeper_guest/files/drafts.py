@@ -22,7 +22,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def replace(directory: int, name: str, create: "Callable[[str], object]") -> None:
-    """Put what `create` makes, under the name that it is given, in place of whatever has `name`."""
+    """Have `create` make an entry under a temporary name, and then rename it to `name`."""
     try:
         create(name)
     except FileExistsError:
@@ -42,7 +42,7 @@ def _discard(directory: int, name: str) -> None:
 
 
 class Draft:
-    """A file without a name, of which even a crash leaves nothing.
+    """A file without a name, so that even a crash leaves nothing behind.
 
     Where the file system has no such files, it has a hidden name until it is published or closed.
     """

@@ -57,7 +57,7 @@ class _Worker:
             while piece := await loop.read(self.control.fileno(), frames.CHUNK_BYTES):
                 pieces.append(piece)
         except ConnectionError:
-            pass  # A worker that fails leaves the commit unread.
+            pass  # A worker that fails exits without reading COMMIT, which resets the connection.
         code, verdict = await self._process.exited, b"".join(pieces)
         if code == 0 and verdict.startswith(SUCCEEDED):
             return verdict[1:]

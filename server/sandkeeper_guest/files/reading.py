@@ -45,7 +45,7 @@ def _refuse_process_secrets(descriptor: int) -> None:
     try:
         path = location(descriptor)
     except OSError:
-        return  # Deeper than a path can say, which nothing in /proc is.
+        return  # Its path is too long to read, so it is not in /proc.
     # The kernel lets a process into its own /proc entry, and a worker's memory is a copy of the guest's.
     if path.startswith((f"/proc/{os.getpid()}/", f"/proc/{os.getppid()}/")):
         raise FileFailure("FILE_PERMISSION_DENIED", "it belongs to Sandkeeper's own process")
@@ -65,7 +65,7 @@ def chunks(descriptor: int, length: int | None) -> "Iterator[bytes]":
 def read_file(path: str, offset: int, length: int | None) -> "Iterator[bytes]":
     descriptor = open_regular(path, os.O_RDONLY)
     try:
-        # Stop at today's size, so that reading a growing log ends. Files in /proc claim to have none.
+        # Stop at the current size, so that reading a growing log ends. Files in /proc claim to have none.
         if size := os.fstat(descriptor).st_size:
             if offset >= size:
                 return

@@ -1,8 +1,8 @@
-"""A write that is atomic, yet leaves what a plain write would have left.
+"""Writes a file atomically, and keeps its owner, mode and links as a plain write would.
 
 The content goes into a draft, and nothing changes until all of it has arrived. The draft then takes the
-file's name. Where that would show (other hard links, an owner that the user cannot give away) or cannot be
-done (a mount point, a directory that the user may not write), it is copied into the file instead.
+file's name. Where that would lose something (other hard links, an owner that the user cannot set) or cannot
+be done (a mount point, a directory that the user may not write), it is copied into the file instead.
 """
 
 import errno
@@ -26,7 +26,7 @@ def write_file(path: str, content: "Iterable[bytes]", mode: int | None) -> None:
     try:
         status = os.stat(path)
     except FileNotFoundError:
-        # `realpath` would cancel the missing name, and lead to a file that has not been checked.
+        # `realpath` would reduce `missing/..` to nothing, and so lead to a file that was not checked.
         if ".." in path.removeprefix(nearest_existing(path)).split("/"):
             raise
         _create(os.path.realpath(path), content, mode)
@@ -73,7 +73,7 @@ def _overwrite(path: str, content: "Iterable[bytes]", mode: int | None) -> None:
 
 
 def _take_on_attributes(draft: int, path: str, mode: int | None) -> bool:
-    """Whether the draft could be made to pass for the file."""
+    """Give the draft the file's owner, mode and extended attributes. False if it cannot replace the file."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -126,7 +126,7 @@ def _copy_into(path: str, draft: int, mode: int | None) -> None:
 
 
 def _reserve(descriptor: int, size: int, old_size: int) -> None:
-    """Find out that the disk is full before the first old byte is gone."""
+    """If the disk is full, fail before any of the old content is overwritten."""
     try:
         os.posix_fallocate(descriptor, 0, size)
     except OSError as error:

@@ -1,1 +1,1 @@
-"""What every op stands on: the event loop, links, processes, users and the guest's protection."""
+"""What all ops use: the event loop, links, processes, users and the guest's protection."""

@@ -23,13 +23,14 @@ TAG_VARIABLE = "" if os.path.exists("/proc/self/limits") else "__sandkeeper_tag"
 _SESSION_SHIFT = 36
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _KILL_PATIENCE = 5.0
-_FIRST_LOOK, _SLOWEST_LOOK = 0.002, 0.05
+_FIRST_CHECK, _SLOWEST_CHECK = 0.002, 0.05
 
 
 def make_tag(session_serial: int, command_number: int) -> int:
     """Serials begin at 1, which keeps tags above any limit that a person would set.
 
-    Number 0 is the session's shell, whose subshells show the environment that it started with.
+    Number 0 is the session's shell. Under gVisor its subshells have that tag too, because /proc shows only
+    the environment that a process started with.
     """
     return session_serial << _SESSION_SHIFT | command_number
 
@@ -53,7 +54,7 @@ class Descendants:
         self._since = int(clock_gettime(CLOCK_BOOTTIME) * _TICKS_PER_SECOND)
 
     def send(self, *numbers: int) -> bool:
-        """Whether there was any process. Parents come first, so none goes on because its child has died."""
+        """Returns whether there was any process. Parents come first, so none reacts to a child's death."""
         found = self._find()
         for number in numbers:
             for pid in found:
@@ -63,20 +64,20 @@ class Descendants:
                     pass
         return bool(found)
 
-    async def end(self, lingers: Callable[[], bool] = lambda: False) -> bool:
+    async def end(self, still_running: Callable[[], bool] = lambda: False) -> bool:
         """SIGTERM, then SIGKILL after the grace period. True if it came to that.
 
-        `lingers` is called at each look, and counts as one more process for as long as it says so.
+        It also waits for as long as `still_running` returns true, and calls that at each check.
         """
         self.send(signal.SIGTERM, signal.SIGCONT)
-        if await _until_not(lambda: lingers() or self.send(), KILL_GRACE_SECONDS):
+        if await _until_not(lambda: still_running() or self.send(), KILL_GRACE_SECONDS):
             return False
-        await self.kill(lingers)
+        await self.kill(still_running)
         return True
 
-    async def kill(self, lingers: Callable[[], bool] = lambda: False) -> None:
+    async def kill(self, still_running: Callable[[], bool] = lambda: False) -> None:
         def found_any() -> bool:
-            lingers()
+            still_running()
             return self.send(signal.SIGKILL)
 
         await _until_not(found_any, _KILL_PATIENCE)
@@ -122,13 +123,13 @@ def is_stopped(pid: int) -> bool:
 
 
 async def _until_not(condition: Callable[[], bool], patience: float) -> bool:
-    """These processes are not all the guest's children, so nothing announces their end."""
-    give_up, pause = monotonic() + patience, _FIRST_LOOK
+    """It polls, because the guest gets no SIGCHLD for processes that are not its own children."""
+    give_up, pause = monotonic() + patience, _FIRST_CHECK
     while condition():
         if monotonic() >= give_up:
             return False
         await loop.sleep(pause)
-        pause = min(2 * pause, _SLOWEST_LOOK)
+        pause = min(2 * pause, _SLOWEST_CHECK)
     return True
 
 

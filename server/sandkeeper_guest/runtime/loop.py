@@ -169,7 +169,7 @@ class Timer:
 
     def cancel(self) -> None:
         self.callback = None
-        # Nearly every call's budget is cancelled long before it is due.
+        # Most timers are cancelled long before they are due, so the heap is cleared of them now and then.
         Timer._cancellations += 1
         if Timer._cancellations > 64 + len(_timers) // 2:
             Timer._cancellations = 0

@@ -1,7 +1,7 @@
-"""Recognises scripts that cannot change their shell, as most of an agent's cannot: `ls`, `git status`.
+"""Recognises scripts that cannot change their shell, such as `ls` or `git status`. Most scripts are such.
 
-Dumping the state after a command costs more than a small command does, and grows with the state. When in
-doubt a script is not inert, which costs only that time.
+Dumping the state after a command costs more than a small command does, and grows with the state. A
+doubtful script counts as not inert, which only costs that time.
 """
 
 # These could join another command to the first, assign a variable, or open a descriptor.

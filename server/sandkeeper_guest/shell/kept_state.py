@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sandkeeper_guest.storage import StateDirectory
 
 _SAVE_DELAY = 0.5
-_MAX_UNSEEN_SECRETS = 256
+_MAX_SECRETS = 256
 
 
 class KeptState:
@@ -59,8 +59,8 @@ class KeptState:
         return word in (self._dump or self.current().functions)
 
     def keep_off_disk(self, secrets: Iterable[str]) -> None:
-        """Call it between commands, before the shell is given these values."""
-        if len(self._secrets) > _MAX_UNSEEN_SECRETS:
+        """Keep these values out of the saved state. Call it between commands, before the shell gets them."""
+        if len(self._secrets) > _MAX_SECRETS:
             secrets = [*secrets, *filter(self.current().holds, self._secrets)]
             self._secrets.clear()
         self._secrets |= dict.fromkeys(secrets)
@@ -70,7 +70,7 @@ class KeptState:
             self._write()
 
     def save_for_wake(self) -> None:
-        """Even a state that has not changed, if a script has deleted its file."""
+        """Also writes a state that has not changed, if a script has deleted its file."""
         if self._stop_timer() or (self._state is not None and not self._storage.read(self._name, 1)):
             self._write()
 

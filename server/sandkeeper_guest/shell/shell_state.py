@@ -1,4 +1,4 @@
-"""What a shell hands on to its successors and copies: directory, variables, functions, aliases and options.
+"""What a new shell takes over from an earlier one: directory, variables, functions, aliases and options.
 
 A state holds only how the variables differ from the environment that the shell was given. That environment
 changes with secrets, proxies and users, and a new shell gets the current one.
@@ -80,7 +80,7 @@ class ShellState:
         return b"\n".join(lines) + b"\n"
 
     def script(self, omit: Container[str] = ()) -> bytes:
-        """Commands that bring a new shell to this state, but for its directory."""
+        """Commands that bring a new shell to this state, except for its directory."""
         lines = [b"unset OLDPWD", *(line for name, line in self.variables.items() if name not in omit)]
         # Functions are parsed before aliases exist, and may use patterns whose option is off again.
         lines += [b"shopt -s extglob", self.functions, rb"\builtin shopt -u extglob"]
@@ -96,7 +96,7 @@ class ShellState:
         return _holds(self.to_dump(), secret)
 
     def without(self, secrets: Iterable[str]) -> ShellState:
-        """A copy that may be stored, though scripts have put secrets in it."""
+        """A copy that is safe to store: whatever holds one of these secrets is masked or left out."""
         state = ShellState(self.to_dump())
         for secret in filter(self.holds, secrets):
             state.variables = {

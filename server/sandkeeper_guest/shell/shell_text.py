@@ -1,17 +1,22 @@
-r"""The bash that makes an ordinary, non-interactive shell run scripts on demand.
+r"""The bash code that makes an ordinary, non-interactive shell run scripts on demand.
 
-The shell's own script is a pipe from the guest. For each command the guest sends one line, which sources two
-files. `bash` evaluates the command, redirected to FIFOs of its own. `finish` writes the status to the FIFO
-`report`, undoes what ends with a command, and then writes a dump of the state.
+Bash reads its own script from a pipe that the guest writes to, and has a directory of working files:
 
-- Between commands descriptors 0 to 2 are closed. Bash then has none to save, so every number is the user's,
-  and traces or traps that are still on have nowhere to write.
-- The redirections are on the line itself. From within a file, bash would undo them before an EXIT trap. So it
-  would those of a simple command when `set -e` ends the shell, which is why they are a group's.
-- Builtins are called as `\builtin NAME`, which no alias or function of that name changes. Keywords such as
-  `if` and `do` have no such form, and are not used.
-- Bash reads a pipe byte by byte, so the usual line is an alias, GO, which exists only between commands.
-- The variable STATUS is unset exactly while a command runs.
+    bash          the user's script, wrapped in `eval`; rewritten for each command
+    finish        runs after each command: reports its status, resets the shell, and dumps the state
+    save          runs if the script ends the shell: reports a last dump
+    in, out, err  the command's FIFOs
+    report        the FIFO on which the shell answers, in fields that end with NUL
+
+For each command the guest sends one line, `_GO`, which sources `bash` and then `finish`. A script can change
+nearly anything in its shell, so the code here follows some rules:
+
+- Builtins are called as `\builtin NAME`, which no alias or function overrides. The templates write `~NAME`.
+  Keywords such as `if` have no such form, so the code uses `&&` and `||`.
+- STATUS, GO, RESTORE, WRAPPED, SCRIPT and LOCAL stand for prefixed names that a script will not use. The
+  variable STATUS is unset while a command runs, and set at all other times.
+- Between commands descriptors 0 to 2 are closed. So bash has none to save in descriptors that a script may
+  want, and a trace or a trap that is still on has nowhere to write.
 - `eval` and `.` are followed by `&&`, so that `set -e` does not count their status as one more failure.
   Behind `builtin`, that does not switch `set -e` off within the script.
 """
@@ -29,92 +34,112 @@ INERT = b"inert"  # Exit code 0, and no dump follows.
 NOT_RUN, BAD_ENV, BAD_DIRECTORY = b"not_run", b"bad_env", b"bad_directory"
 
 
-def _bash(template: bytes) -> bytes:
-    r"""In a template, `~name` stands for `\builtin name`, and a few capitals for the guest's own names."""
+def _bash(*parts: bytes, separator: bytes = b" ") -> bytes:
+    """Joins the parts of a template, and spells out `~` and the guest's own names."""
+    template = separator.join(parts)
     for word in (b"STATUS", b"WRAPPED", b"RESTORE", b"SCRIPT", b"LOCAL", b"GO"):
         template = template.replace(word, OWN_PREFIX.encode() + word.lower())
-    return template.replace(b"~", b"\\builtin ").strip()
+    return template.replace(b"~", b"\\builtin ")
 
 
-def _line(template: bytes) -> bytes:
-    return _bash(template).replace(b"\n", b" ")
+# Starting a shell: close the descriptors, restore the state from descriptor 4, and report as after a command.
+_BOOT = _bash(rb"exec 3<&- <&- >&- 2>&-; BASH_ARGV0=bash; STATUS=0; . /dev/fd/4; ~. %b/finish")
 
+# Running a command. The redirections belong to a group on this line. In a sourced file, or on a simple
+# command, bash would undo them before it runs an EXIT trap, whose output would be lost.
+_GO = _bash(
+    rb"{ ~. %(directory)b/bash;} <%(stdin)b >|%(directory)b/out 2>|%(directory)b/err &&",
+    rb"~:;STATUS=${STATUS-$?};~trap - DEBUG;~. %(directory)b/finish",
+)
+# Bash reads a pipe a byte at a time, so the usual line has a short alias, which scripts never see.
+_GO_BY_ALIAS = _bash(b"GO")
+# These come before `_GO`. A step that can fail first sets the status that is reported if it does.
+_TAG = _bash(rb"~export " + TAG_VARIABLE.encode() + b"=%d;" if TAG_VARIABLE else rb"~ulimit -Sx %d;")
+_SCOPE_STEP = _bash(rb"STATUS=%b &&")
+# After an abort. Otherwise bash would tell the next command about the jobs that were killed.
+FORGET_JOBS = _bash(rb"~jobs >/dev/null;")
+
+# The file `bash`. It ends by defining a function, the only command that is neither traced nor trapped.
+_RUN = _bash(rb"~unalias GO; ~unset STATUS; %b ~eval -- %b && RESTORE() { :; }")
+_RUN_INERT = _bash(rb"~unset STATUS; ~eval -- %b && STATUS=inert")
+_RESTORE_STATUS = _bash(rb"RESTORE() { ~unset -f RESTORE; ~return %d; }; RESTORE;")  # Sets `$?`.
+_REPORT_INPUT_OPEN = _bash(rb"~printf 'open\0' >|%b/report;")
+# The end of the file would set off a RETURN trap that the script has left.
+_REMOVE_RETURN_TRAP = _bash(rb"; { STATUS=$?; ~trap - RETURN; } >&- 2>&-")
 
 _BUILTINS = b". alias cd declare eval exit printf pwd return set shopt test trap ulimit umask unalias unset"
 _BUILTINS += b" export jobs"
 _SIGNALS = b" ".join(b"%d" % number for number in range(1, 65) if number not in (32, 33, ABORT_SIGNAL))
 _REPORT_DUMP = _bash(rb"{ ~printf '\0dump\0'; ") + PRINT_DUMP + b"; }"
 
-# A trap cannot leave a script at once, so this one sets a DEBUG trap that returns from each function and file
-# in turn, and removes itself at the top. Between commands it does nothing.
-_ABORT = _line(rb"""
-{ ~test -v STATUS || { STATUS=130; ~set +eux -T; ~trap - ERR RETURN;
-~trap '~return 130 || ~trap - DEBUG' DEBUG; ~return 130; }; } >&- 2>&-
-""")
+_FINISH = _bash(
+    # Report the status. An inert script has changed nothing, so that is all.
+    rb"""~printf '%%s\0' "$STATUS" >|%(report)b || ~return""",
+    rb'~test "$STATUS" = inert && STATUS=not_run && ~return',
+    # Reset the options and traps that end with a command, and put the guest's own traps back.
+    rb"~enable %(builtins)b || ~exit",
+    rb"~set +ekuvxtEHT +o pipefail +o history; ~unalias '{' '}' GO; "
+    rb'~unset -f RESTORE "${WRAPPED-}"; ~unset WRAPPED',
+    rb"~trap - %(signals)b DEBUG ERR RETURN; ~trap %(abort)b %(abort_signal)d; ~trap %(on_exit)b EXIT",
+    # Report the state, and get ready for the next command.
+    rb"STATUS=not_run; %(dump)b >|%(report)b",
+    rb"~shopt -s expand_aliases; ~alias GO=%(go)b",
+    separator=b"\n",
+)
 
-_FINISH = _bash(rb"""
-~printf '%%s\0' "$STATUS" >|%(report)b || ~return
-~test "$STATUS" = inert && STATUS=not_run && ~return
-~enable %(builtins)b || ~exit
-~set +ekuvxtEHT +o pipefail +o history; ~unalias '{' '}' GO; ~unset -f RESTORE "${WRAPPED-}"; ~unset WRAPPED
-~trap - %(signals)b DEBUG ERR RETURN; ~trap %(abort)b %(abort_signal)d; ~trap %(on_exit)b EXIT
-STATUS=not_run; %(dump)b >|%(report)b
-~shopt -s expand_aliases; ~alias GO=%(go)b
-""")
+_ON_EXIT = _bash(rb"{ ~. %b/save; } >&- 2>&-")
+_SAVE = _bash(
+    rb'STATUS=$?; ~trap - DEBUG ERR RETURN; ~set +eux; ~unalias GO; ~unset -f RESTORE "${WRAPPED-}"',
+    # `local` succeeds only in a function, where a dump would list local variables as if they were global.
+    # A failure under `set -e` drops them, so a subshell fails that way and dumps from its own EXIT trap.
+    rb"""~local LOCAL && (~trap %(dump_at_exit)b EXIT; ~set -e; ~eval '~test ""')""",
+    rb'~local LOCAL || %(dump)b >|%(report)b; ~return "$STATUS"',
+    separator=b"\n",
+)
 
-# Within a function, a dump would pass its local variables off as global. A failure under `set -e` drops them.
-_SAVE = _bash(rb"""
-STATUS=$?; ~trap - DEBUG ERR RETURN; ~set +eux; ~unalias GO; ~unset -f RESTORE "${WRAPPED-}"
-~local LOCAL && (~trap %(dump_at_exit)b EXIT; ~set -e; ~eval '~test ""')
-~local LOCAL || %(dump)b >|%(report)b; ~return "$STATUS"
-""")
-
-# A script's own EXIT trap would replace the one that saves the state, so for one command `trap` is a function
-# that joins the two. The subshell leaves options and `$?` as the script's trap expects them.
-_WRAP_TRAP = _line(rb"""
-~test -o posix || { WRAPPED=trap; trap() {
-{ ~local -; ~set +x; } 2>&-; ~trap "$@" || ~return; ~test "${1-}" != -- || ~shift;
-~test $# -gt 1 || ~set -- - "$@"; ~test "$1" != - || ~set -- '' "${@:2}";
-~local LOCAL; ~printf -v LOCAL ' %%s ' "${@:2}";
-[[ $BASHPID = $$ && (${LOCAL^^} = *' EXIT '* || $LOCAL = *' 0 '*) ]] || ~return 0;
-~trap -- %b"$1" EXIT; }; };
-""")
-# A function cannot stand in for `trap` where these are concerned.
+# A script's own EXIT trap would replace `_ON_EXIT`. So for a script that mentions `trap`, that name is a
+# function, which sets the trap as asked, and then puts `_BEFORE_OWN_TRAP` in front of an EXIT trap.
+_WRAP_TRAP = _bash(
+    rb"~test -o posix || { WRAPPED=trap; trap() {",
+    rb'{ ~local -; ~set +x; } 2>&-; ~trap "$@" || ~return;',
+    # Bring the arguments into the form ACTION SIGNAL..., and go on only for EXIT in the shell itself.
+    rb'~test "${1-}" != -- || ~shift;',
+    rb"""~test $# -gt 1 || ~set -- - "$@"; ~test "$1" != - || ~set -- '' "${@:2}";""",
+    rb"""~local LOCAL; ~printf -v LOCAL ' %%s ' "${@:2}";""",
+    rb"[[ $BASHPID = $$ && (${LOCAL^^} = *' EXIT '* || $LOCAL = *' 0 '*) ]] || ~return 0;",
+    rb'~trap -- %b"$1" EXIT; }; };',
+)
+# It runs in a subshell, which leaves the options and `$?` as the script's trap expects them.
+_BEFORE_OWN_TRAP = _bash(rb"{ (~. %b/save) && ~:; } >&- 2>&-;")
+# A script with one of these would notice that `trap` is a function, so it keeps the builtin.
 _UNWRAPPABLE = (b"DEBUG", b"RETURN", b"- ERR", b"trap -p", b"trap()", b"trap ()", b"function trap")
 
-# Defining a function is the one command that is neither traced nor trapped.
-_RUN = _line(rb"~unalias GO; ~unset STATUS; %b ~eval -- %b && RESTORE() { :; }")
-_RUN_INERT = _line(rb"~unset STATUS; ~eval -- %b && STATUS=inert")
-# The end of the file would set off a RETURN trap that the script has left.
-_DISARM = _line(rb"; { STATUS=$?; ~trap - RETURN; } >&- 2>&-")
-_GO = _line(rb"""
-{ ~. %(directory)b/bash;} <%(stdin)b >|%(directory)b/out 2>|%(directory)b/err &&
-~:;STATUS=${STATUS-$?};~trap - DEBUG;~. %(directory)b/finish
-""")
-_GO_BY_ALIAS = _line(b"GO")
-_TAG = _line(rb"~export " + TAG_VARIABLE.encode() + b"=%d;" if TAG_VARIABLE else rb"~ulimit -Sx %d;")
-_RESTORE_STATUS = _line(rb"RESTORE() { ~unset -f RESTORE; ~return %d; }; RESTORE;")
-FORGET_JOBS = _line(rb"~jobs >/dev/null;")
-_REPORT_INPUT_OPEN = _line(rb"~printf 'open\0' >|%b/report;")
-_SCOPE_STEP = _line(rb"STATUS=%b &&")
+# The trap for ABORT_SIGNAL, which does nothing between commands. A trap can return from only one function
+# or file, so this sets a DEBUG trap that returns from each in turn, and removes itself at the top.
+_ABORT = _bash(
+    rb"{ ~test -v STATUS || { STATUS=130; ~set +eux -T; ~trap - ERR RETURN;",
+    rb"~trap '~return 130 || ~trap - DEBUG' DEBUG; ~return 130; }; } >&- 2>&-",
+)
 
-# In POSIX mode `unset` comes before any function of that name, so this works even if `builtin` is one.
-_REPAIR = _line(rb"""
-STATUS=${STATUS-$?}; POSIXLY_CORRECT=; \unset -f builtin enable; \unset POSIXLY_CORRECT;
-\enable builtin %b; ~shopt -u inherit_errexit; ~. %b/finish
-""")
-GIVE_UP = _line(rb'~exit "$STATUS"') + b"\n"
-EVALUATE_COPY = _line(rb'~eval -- "$SCRIPT"').decode()
+# For a shell that has stopped answering, as when a script has disabled builtins or defined `builtin` as a
+# function. In POSIX mode `unset` is found before any function of that name, so it can always be reached.
+_REPAIR = _bash(
+    rb"STATUS=${STATUS-$?}; POSIXLY_CORRECT=; \unset -f builtin enable; \unset POSIXLY_CORRECT;",
+    rb"\enable builtin %b; ~shopt -u inherit_errexit; ~. %b/finish",
+)
+GIVE_UP = _bash(rb'~exit "$STATUS"') + b"\n"
 
-_BOOT = _line(rb"exec 3<&- <&- >&- 2>&-; BASH_ARGV0=bash; STATUS=0; . /dev/fd/4; ~. %b/finish")
-_SET_SCRIPT = _line(rb"SCRIPT=%b")
-_ON_EXIT = _line(rb"{ ~. %b/save; } >&- 2>&-")
-_BEFORE_OWN_TRAP = _line(rb"{ (~. %b/save) && ~:; } >&- 2>&-; ")
+# For a bash that runs a single script, from a copy of the session's state.
+_SET_SCRIPT = _bash(rb"SCRIPT=%b")
+EVALUATE_COPY = _bash(rb'~eval -- "$SCRIPT"').decode()
 
 
 class ShellText:
-    """The text for a shell whose working files are in `directory`. Methods with no file in their name give
-    what to send to the shell; it ends in an empty line, which the shell reads when it has done the rest."""
+    """The code for a shell whose working files are in `directory`.
+
+    What `boot`, `run` and `repair` return is sent down the pipe, and ends with an empty line. Once the shell
+    has read that, it has done everything before it.
+    """
 
     def __init__(self, directory: str) -> None:
         plain = directory.replace("/", "").isalnum()
@@ -142,15 +167,15 @@ class ShellText:
         before = _REPORT_INPUT_OPEN % self._directory if stdin else b""
         if b"trap " in script and not any(word in script for word in _UNWRAPPABLE):
             before += _WRAP_TRAP % quote(_BEFORE_OWN_TRAP % self._directory + b" ")
-        after = _DISARM if may_trap_return else b""
+        after = _REMOVE_RETURN_TRAP if may_trap_return else b""
         return _RUN % (before + _restore_status(status), quote(script)) + after
 
     def boot(self) -> bytes:
-        """Descriptor 3 is the pipe, of which bash has its own copy by now, and 4 is `state_file`."""
+        """Descriptor 3 is the pipe, of which bash has made its own copy, and 4 holds `state_file`."""
         return _BOOT % self._directory + b"\n\n"
 
     def run(self, tag: int, env: dict[str, str], cwd: str, *, stdin: bool) -> bytes:
-        """Variables come this way, and not in the command's file, because some are secret."""
+        """Variables go down the pipe, and not into the command's file, because some are secret."""
         steps = [_TAG % tag]
         if cwd:
             steps += [_SCOPE_STEP % BAD_DIRECTORY, change_directory(cwd), b"&&"]

@@ -17,7 +17,7 @@ from sandkeeper_guest import pack
 from sandkeeper_guest.storage import RUN_DIRECTORY as RUN_DIRECTORY
 from sandkeeper_guest.storage import STATE_DIRECTORY as STATE_DIRECTORY
 
-# Imports make no garbage, so the collector rests until `main` has frozen what they made.
+# Imports make no garbage, so the collector is off during them. `main` turns it on again.
 _ENTRY = (
     "import gc,sys;gc.disable();sys.path.insert(0,sys.argv.pop(1));from sandkeeper_guest import pack;"
     "pack.use(sys.path[0]);from sandkeeper_guest.boot import main;main()"
@@ -71,10 +71,10 @@ def _packed(files: Mapping[str, bytes]) -> bytes:
 
 
 def remove_bundles(parent: Path, *, keep: Container[str]) -> None:
-    """Remove what earlier versions built under `parent`, but for the names in `keep`. It blocks."""
+    """Remove what earlier versions built under `parent`, except the names in `keep`. It blocks."""
     for path in parent.glob("guest-*"):
         if path.name not in keep:
-            # A half-removed bundle must not pass for a whole one after a downgrade.
+            # Renamed first, or after a downgrade a half-removed bundle would be taken for a whole one.
             path.rename(parent / f".draft-{uuid.uuid4().hex}")
     for path in parent.glob(".draft-*"):
         shutil.rmtree(path, ignore_errors=True)
@@ -86,7 +86,7 @@ def bytecode_path(source: Path) -> Path:
 
 
 def precompile(source: Path, shown_as: str) -> None:
-    """Without docstrings, which would cost memory in every sandbox, and never checked against its source."""
+    """Write bytecode that is never checked against its source. It has no docstrings, to save memory."""
     py_compile.compile(
         str(source),
         cfile=str(bytecode_path(source)),

@@ -25,6 +25,24 @@ def test_files_come_back_byte_for_byte(any_box):
     assert any_box.output("sha256sum <deep/er/file").split()[0] == hashlib.sha256(content).hexdigest()
 
 
+def test_an_error_under_a_tilde_says_that_it_is_not_the_home(box):
+    files = Files(box)
+    assert files.write("~/x").path == "/workspace/~/x"
+    for failing in (
+        lambda: files.read("~/missing"),
+        lambda: files.names("~/missing"),
+        lambda: files.move("~/missing", "y"),
+    ):
+        with fails_with("FILE_NOT_FOUND") as failure:
+            failing()
+        assert "'~' is not expanded" in failure.message
+    with fails_with("FILE_NOT_FOUND") as failure:
+        files.read("a/~/missing")
+    assert "expanded" not in failure.message
+    for command in ({"script": "true", "cwd": "~/missing"}, {"argv": ["~/missing"]}):
+        assert "'~' is not expanded" in box.exec(**command).result.start_error
+
+
 def test_odd_names_are_written_listed_and_read_as_given(any_box):
     files = Files(any_box)
     names = ["日本🙂", "-rf", "a b%20#'", "new\nline", "$(touch x)", "*", "~", " ", "back\\slash", "é" * 127]
