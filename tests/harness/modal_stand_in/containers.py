@@ -55,13 +55,14 @@ class Exec:
 
 
 class Container:
-    def __init__(self, sandbox_id, request, image, root):
+    def __init__(self, sandbox_id, request, image, root, write_mount):
         self.id = sandbox_id
         self.app_id = request.app_id
         self.definition = request.definition
         self.tags = {tag.tag_name: tag.tag_value for tag in request.tags}
         self.image = image
         self.root = root
+        self._write_mount = write_mount
         self.result = None
         self.execs = {}
         self.started = asyncio.Event()
@@ -110,6 +111,8 @@ class Container:
 
     async def _live(self):
         await copy_tree(self.image.root, self.root)
+        for mount_id in self.definition.mount_ids:
+            self._write_mount(mount_id, self.root)
         info, info_fd = os.pipe()
         process = await asyncio.create_subprocess_exec(
             *self._arguments(info_fd),

@@ -111,7 +111,8 @@ class ControlPlane:
             raise GRPCError(Status.ALREADY_EXISTS, "a running sandbox has this name")
         sandbox_id = "sb-" + uuid.uuid4().hex[:id_length]
         image = self._image(request.definition.image_id)
-        self.sandboxes[sandbox_id] = Container(sandbox_id, request, image, self._directory / sandbox_id)
+        root = self._directory / sandbox_id
+        self.sandboxes[sandbox_id] = Container(sandbox_id, request, image, root, self._images.write_mount)
         return sandbox_id
 
     async def SandboxCreate(self, request):

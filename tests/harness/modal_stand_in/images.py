@@ -68,6 +68,13 @@ class ImageStore:
         self.by_id[image_id] = replace(image, root=self._directory / image_id)
         return image_id
 
+    def write_mount(self, mount_id, root):
+        for file in self.mounts[mount_id]:
+            path = root / file.filename.lstrip("/")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(self.files[file.sha256_hex])
+            path.chmod(file.mode & 0o777)
+
     def _apply(self, image, line, definition):
         match line.split():
             case ["FROM", "base"]:
@@ -81,11 +88,7 @@ class ImageStore:
                 (image.root / target.lstrip("/")).mkdir(parents=True)
                 return replace(image, host_directories=image.host_directories | {target: directory})
             case ["COPY", ".", "/"]:
-                for file in self.mounts[definition.context_mount_id]:
-                    path = image.root / file.filename.lstrip("/")
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(self.files[file.sha256_hex])
-                    path.chmod(file.mode & 0o777)
+                self.write_mount(definition.context_mount_id, image.root)
                 return image
             case ["ENTRYPOINT", *words]:
                 return replace(image, entrypoint=tuple(json.loads(" ".join(words))))

@@ -33,7 +33,7 @@ def sandbox_config(
         "Entrypoint": list(argv),
         "User": "0:0",
         "WorkingDir": "/",
-        # The image's values would load its libraries into the guest's Python.
+        # Cleared, or the image could make the guest's Python load the image's libraries.
         "Env": ["LD_PRELOAD=", "LD_AUDIT="],
         "Hostname": _HOSTNAME,
         "Healthcheck": {"Test": ["NONE"]},
@@ -56,7 +56,7 @@ def sandbox_config(
 
 
 def limits(asked: Resources, settings: DockerSettings, engine: EngineFacts) -> dict[str, int]:
-    """An engine only warns about a limit that it cannot enforce, so refusing one is up to us."""
+    """An engine only warns about a limit that it cannot enforce, so such a limit is refused here."""
 
     def pick(field: str, value: float | None, default: float, enforced: bool) -> float:
         if value and not enforced:
@@ -82,7 +82,7 @@ def limits(asked: Resources, settings: DockerSettings, engine: EngineFacts) -> d
 async def scratch_container(
     engine: Engine, names: Names, purpose: str, image: str, mounts: Sequence[dict[str, Any]] = ()
 ) -> AsyncIterator[DockerContainer]:
-    """A container that never runs, to get at files. One per purpose: the next replaces what a crash left."""
+    """A container that never runs, for access to files. Its name is fixed, so a leftover one is replaced."""
     name = names.scratch_container(purpose)
     await remove(engine, name)
     config: dict[str, Any] = {

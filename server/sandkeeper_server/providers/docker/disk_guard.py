@@ -20,14 +20,14 @@ from sandkeeper_server.providers.docker.names import DISK_LABEL, Names
 
 logger = logging.getLogger(__name__)
 
-# The engine walks every file that a container wrote, so it is kept at that for only a share of the time.
+# The engine walks every file that a container wrote, so measuring may take only this share of the time.
 _BUSY_SHARE = 0.05
 _PATIENCE = 600
 _REMEMBERED_VERDICTS = 1000
 
 
 class DiskGuard:
-    """It knows instances by the names of their containers."""
+    """Instances are identified by the names of their containers."""
 
     def __init__(self, engine: Engine, names: Names, clock: Clock, interval: float) -> None:
         self._engine = engine
@@ -54,7 +54,7 @@ class DiskGuard:
                     async with asyncio.timeout(_PATIENCE):
                         await self._inspect_all()
             except SandkeeperError as error:
-                # An engine that is away is reported by whoever needs it.
+                # The calls that need the engine report that it is down.
                 logger.debug("cannot measure the containers' disk use: %s", error)
             spent = time.monotonic() - began
 
@@ -65,7 +65,7 @@ class DiskGuard:
             for name in filter(self._names.instance, container["Names"]):
                 if limit := int(container["Labels"][DISK_LABEL]):
                     ended.discard(name[1:])
-                    # The engine's walk can fail on one container's files. That must not shelter the rest.
+                    # If one container cannot be measured, the others must still be checked.
                     with tolerating(FAILED):
                         await self._inspect(name[1:], limit)
         for name in ended:

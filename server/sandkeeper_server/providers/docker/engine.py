@@ -24,7 +24,7 @@ _TRANSIENT = (CONFLICT, 408, 429, 502, 503, 504, _UNREACHABLE)
 
 @contextmanager
 def classified() -> Iterator[None]:
-    """The engine answers 500 to whatever it tried and could not do, so that counts as permanent."""
+    """Status 500 counts as permanent: the engine uses it for anything that it tried and could not do."""
     try:
         yield
     except aiodocker.DockerError as error:
@@ -47,7 +47,7 @@ def tolerating(*statuses: int) -> Iterator[None]:
 @dataclass(frozen=True)
 class EngineFacts:
     on_this_host: bool
-    """Whether it sees the server's files and processes, unlike one in a virtual machine or far away."""
+    """Whether it shares the server's files and processes, unlike a remote engine or one in a VM."""
     default_runtime: str
     remaps_users: bool
     cpus: int
@@ -72,7 +72,7 @@ class Engine:
         return self._client
 
     def new_client(self) -> aiodocker.Docker:
-        """For a connection that lasts: a client has only 100, and calls would queue behind them."""
+        """For a long-lived connection. A client has only 100, and other calls would wait for a free one."""
         return aiodocker.Docker(self._host, api_version=self._client.api_version if self._client else "auto")
 
     def container(self, name: str) -> DockerContainer:

@@ -1,4 +1,4 @@
-"""The images that sandboxes begin with: pulled once however many wait, and made fit for snapshots."""
+"""The images that sandboxes begin with: pulled once, and copied if snapshots would miss files."""
 
 import asyncio
 import json
@@ -65,7 +65,7 @@ class Images:
         self._flattening = asyncio.Lock()
 
     async def get(self, reference: str, deadline: Deadline, report: Report = lambda _: None) -> Image:
-        """A pull goes on to the end of its first caller's budget, so that a caller who retries finds it."""
+        """Callers share one pull. It runs until the first caller's deadline, even if that caller leaves."""
         fetch = self._fetches.get(reference)
         if fetch is None:
             fetch = self._fetches[reference] = _Fetch(Deadline(deadline.expires_at))
@@ -93,7 +93,7 @@ class Images:
                         await self._pull(reference, fetch.report)
                         found = await self._inspect(reference)
                     config = (found or {}).get("Config") or {}
-                    # A snapshot is some tenant's files, and is reached only by its snapshot id.
+                    # A snapshot holds one tenant's files, so it must not be usable as an image.
                     if found is None or DEPLOYMENT_LABEL in (config.get("Labels") or {}):
                         raise references.not_found(reference, "no such image")
                     image = found["Id"]
@@ -109,7 +109,7 @@ class Images:
         return None
 
     async def _pull(self, reference: str, report: Report) -> None:
-        """A registry that is down and one that wants a login look alike, so neither is tried for long."""
+        """Retries are few, because the engine reports a missing login just like an outage."""
         for pause in _RETRY_PAUSES:
             try:
                 return await self._pull_once(reference, report)

@@ -1,4 +1,4 @@
-"""The names and labels by which a deployment knows its own in an engine. They are kept for good."""
+"""The names and labels that mark a deployment's objects in an engine. They must never change."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Names:
         return f"{self.prefix}-{instance.sandbox_uid}-{instance.instance_id}"
 
     def instance(self, container_name: str) -> Instance | None:
-        """Labels alone prove nothing: a container inherits them from an image that somebody committed."""
+        """The name decides, since anybody's container can inherit our labels from a committed image."""
         match = re.fullmatch(rf"/{self.prefix}-([0-9a-f]{{32}})-([0-9a-f]{{32}})", container_name)
         return Instance(*match.groups()) if match else None
 

@@ -153,20 +153,20 @@ class DockerProvider(SandboxProvider):
     async def _change(
         self, sandbox_uid: str, phase: str, deadline: Deadline, work: Callable[[], Awaitable[T]]
     ) -> T:
-        """Changes to one sandbox take turns, and one that has begun is seen through.
+        """Run one change to a sandbox at a time, and finish it even if the caller leaves.
 
-        The engine finishes a request whose client has left. Were we to leave, a destroy could overtake a
-        slow create, and the container would appear afterwards with no owner.
+        The engine finishes a request whose client has disconnected. If we stopped waiting, a destroy could
+        overtake a slow create, and the container would appear afterwards with no owner.
         """
         turn = self._turns.setdefault(sandbox_uid, asyncio.Lock())
 
-        async def see_through() -> T:
+        async def finish() -> T:
             async with _calling(phase, Deadline.after(deadline.remaining() + _OVERTIME), traced=False):
                 return await work()
 
         async with deadline.phase(phase):
             await turn.acquire()
-            task = self._tasks.spawn(see_through(), f"Docker {phase} of {sandbox_uid}")
+            task = self._tasks.spawn(finish(), f"Docker {phase} of {sandbox_uid}")
             task.add_done_callback(lambda _: turn.release())
             return await asyncio.shield(task)
 
@@ -178,9 +178,11 @@ class DockerProvider(SandboxProvider):
             found = await self._engine.inspect(name)
             if found is None or found["State"]["Status"] != "created":
                 return await self._info(instance)
+            await self._guest_volume.upgrade(name)
         elif request.resume:
             previous = await self._holder_of_files(instance.sandbox_uid)
             await self._kill(previous)
+            await self._guest_volume.upgrade(self._names.container(previous))
             await self._engine.container(self._names.container(previous)).rename(name)
         else:
             if existing:
@@ -226,7 +228,7 @@ class DockerProvider(SandboxProvider):
             DISK_LABEL: str(request.spec.resources.disk_bytes or int(settings.docker_default_disk)),
         }
         config = containers.sandbox_config(
-            image.id, [*packed.LOADER, *argv], labels, mounts, limits, settings.docker_runtime
+            image.id, [*packed.loader_argv(), *argv], labels, mounts, limits, settings.docker_runtime
         )
         await self._engine.client.containers.create(config, name=self._names.container(request.instance))
 

@@ -15,7 +15,7 @@ from sandkeeper_server.providers.runtime import packed
 # Not under /run, which scripts clear out.
 LISTEN = "/dev/.sandkeeper/guest.sock"
 
-_ARGV = [*packed.LOADER, *guest_bundle.relay_argv(packed.PYTHON, packed.BUNDLE, LISTEN)]
+_ARGV = [*packed.loader_argv(), *guest_bundle.relay_argv(packed.PYTHON, packed.BUNDLE, LISTEN)]
 _STDOUT = 1
 
 

@@ -41,7 +41,7 @@ class Snapshots:
     async def reclaim(self) -> None:
         """Remove deleted snapshots that nothing uses.
 
-        One at a time, because the engine's own pruning would go on to a base image that has no tag.
+        They are deleted one by one, because the engine's pruning would also delete an untagged base image.
         """
         images = self._engine.client.images
         filters = {"dangling": ["true"], "label": [self._names.label_filter, SNAPSHOT_LABEL]}
@@ -49,7 +49,7 @@ class Snapshots:
         while removed:
             removed = False
             for image in await images.list(filters=filters):
-                # A commit's image has no tag for a moment.
+                # An image that is still being committed has no tag yet, and must stay.
                 if image["Labels"][SNAPSHOT_LABEL] not in self._commits:
                     with tolerating(NOT_FOUND, CONFLICT):
                         removed |= bool(await images.delete(image["Id"], noprune=True))

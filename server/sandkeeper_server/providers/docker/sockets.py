@@ -1,6 +1,6 @@
 """Links to guests on this host. Each guest is handed a listening socket that has no name in its container.
 
-Sandboxed code can therefore neither swap that socket nor cut it. The only part of the host that a
+Sandboxed code can therefore neither replace that socket nor delete it. The only part of the host that a
 container sees is an empty, read-only directory, where the hand-over took place.
 """
 

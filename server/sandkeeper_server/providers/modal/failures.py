@@ -18,7 +18,7 @@ _TRANSIENT = (
     exception.ConnectionError,
     exception.TimeoutError,
     exception.ClientClosed,
-    # What is left of a sandbox that ended under the call. Asking again tells whether it did.
+    # These come when the sandbox ends during the call. A retry finds out whether it has ended.
     exception.ConflictError,
     exception.SandboxTerminatedError,
     # The SDK lets its transport's failures through unwrapped.

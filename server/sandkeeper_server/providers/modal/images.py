@@ -2,12 +2,16 @@
 
 Modal's `add_python` would overwrite the image's own /usr/local, and needs a recent glibc. Instead, Python is
 copied from an image of its own with its C library, and started through that library's loader. Snapshots hold
-these paths, so they are kept for good.
+these paths, so they must never change.
+
+A snapshot also holds the guest that its sandbox was created with. The current guest is therefore mounted
+beside it whenever an instance starts from a snapshot, which needs no build and copies none of its files.
 """
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import modal
@@ -24,20 +28,23 @@ from sandkeeper_server.providers.modal.settings import ModalSettings
 
 _PYTHON_HOME = f"{inside.RUNTIME}/python"
 _LIBRARIES = f"{inside.RUNTIME}/lib"
-_INSIDE = f"{inside.RUNTIME}/inside.py"
 _PYTHON = f"{_PYTHON_HOME}/bin/python3"
 _LOADER = [f"{_LIBRARIES}/ld-linux-x86-64.so.2", "--library-path", f"{_PYTHON_HOME}/lib:{_LIBRARIES}"]
-_RUN_INSIDE = [*_LOADER, _PYTHON, "-I", "-S", _INSIDE]
-_GUEST_ARGV = guest_bundle.guest_argv(_PYTHON, inside.GUEST, listen=inside.LISTEN_FD, inherit=True)
+_RUN_PYTHON = [*_LOADER, _PYTHON, "-I", "-S"]
 
-BOOT_ARGV = [*_RUN_INSIDE, "boot", *_LOADER, *_GUEST_ARGV]
 RELAY_ARGV = [
     *_LOADER,
-    *guest_bundle.relay_argv(_PYTHON, inside.GUEST, inside.SOCKET, silence=LONGEST_SILENCE),
+    *guest_bundle.relay_argv(_PYTHON, f"{inside.RUNTIME}/guest", inside.SOCKET, silence=LONGEST_SILENCE),
 ]
-USAGE_ARGV = [*_RUN_INSIDE, "usage"]
+USAGE_ARGV = [*_RUN_PYTHON, f"{inside.RUNTIME}/inside.py", "usage"]
 
 _REMEMBERED_IMAGES = 256
+
+
+@dataclass(frozen=True)
+class Bootable:
+    image: modal.Image
+    argv: list[str]
 
 
 class Images:
@@ -45,11 +52,11 @@ class Images:
         self._account = account
         self._settings = settings
         self._directory = directory
-        self._built: dict[str, modal.Image] = {}
+        self._built: dict[str, Bootable] = {}
 
     async def build(
         self, reference: str, deadline: Deadline, report: Callable[[str], None] | None = None
-    ) -> modal.Image:
+    ) -> Bootable:
         """Modal caches each layer, and callers that ask for the same one at once join one build."""
         reference = reference or self._settings.modal_default_image
         if image := self._built.get(reference):
@@ -59,35 +66,43 @@ class Images:
         with classified():
             async with deadline.phase("image"):
                 bundle = await asyncio.to_thread(guest_bundle.build, self._directory)
-                image = await self._define(reference, bundle).build.aio(self._account.app)
+                image = await self._bootable(self._define(reference), bundle, inside.RUNTIME, copy=True)
         self._built[reference] = image
         if len(self._built) > _REMEMBERED_IMAGES:
             del self._built[next(iter(self._built))]
         return image
 
-    async def restore(self, snapshot: str, deadline: Deadline) -> modal.Image:
+    async def restore(self, snapshot: str, deadline: Deadline) -> Bootable:
         with classified(not_found=Reason.FILES_LOST):
             async with deadline.phase("image"):
-                return await modal.Image.from_id(snapshot, self._account.client).build.aio(self._account.app)
+                bundle = await asyncio.to_thread(guest_bundle.build, self._directory)
+                image = modal.Image.from_id(snapshot, self._account.client)
+                # Named for its content, so that files of two versions are never mixed.
+                return await self._bootable(image, bundle, f"{inside.RUNTIME}/{bundle.name}", copy=False)
 
     async def delete(self, snapshot: str, deadline: Deadline) -> None:
         with classified(), suppress(modal.exception.NotFoundError):
             async with deadline.phase("snapshot"):
                 await modal.Image.objects.delete.aio(snapshot, client=self._account.client)
 
-    def _define(self, reference: str, bundle: Path) -> modal.Image:
+    def _define(self, reference: str) -> modal.Image:
         runtime = self._settings.modal_runtime_image
-        return (
-            modal.Image.from_registry(reference, self._login(reference))
-            .dockerfile_commands(
-                f"COPY --from={runtime} /usr/local {_PYTHON_HOME}",
-                f"COPY --from={runtime} /usr/lib/x86_64-linux-gnu {_LIBRARIES}",
-                "ENTRYPOINT []",
-                ignore=[],
-            )
-            .add_local_dir(bundle, inside.GUEST, copy=True)
-            .add_local_file(inside.__file__, _INSIDE, copy=True)
+        return modal.Image.from_registry(reference, self._login(reference)).dockerfile_commands(
+            f"COPY --from={runtime} /usr/local {_PYTHON_HOME}",
+            f"COPY --from={runtime} /usr/lib/x86_64-linux-gnu {_LIBRARIES}",
+            "ENTRYPOINT []",
+            ignore=[],
         )
+
+    async def _bootable(self, image: modal.Image, bundle: Path, directory: str, *, copy: bool) -> Bootable:
+        """The image with the guest in `directory`: copied into a new image, or mounted at the start."""
+        guest, entry = f"{directory}/guest", f"{directory}/inside.py"
+        image = image.add_local_dir(bundle, guest, copy=copy).add_local_file(
+            inside.__file__, entry, copy=copy
+        )
+        guest_argv = guest_bundle.guest_argv(_PYTHON, guest, listen=inside.LISTEN_FD, inherit=True)
+        argv = [*_RUN_PYTHON, entry, "boot", *_LOADER, *guest_argv]
+        return Bootable(await image.build.aio(self._account.app), argv)
 
     def _login(self, reference: str) -> modal.Secret | None:
         """Callers choose the image, so a login goes only to the registry that it is for."""

@@ -3,7 +3,8 @@
     boot GUEST...   run the guest, as PID 1 of a nested PID namespace
     usage           print CPU seconds, bytes of memory and the number of processes
 
-A snapshot holds the copy that made it, so these commands and their formats are kept for good.
+The guest is in the directory `guest` beside this file. `usage` runs from the copy that the sandbox was first
+created with, so its output, and the paths below, must never change.
 """
 
 import ctypes
@@ -12,7 +13,6 @@ import socket
 import sys
 
 RUNTIME = "/.sandkeeper"
-GUEST = f"{RUNTIME}/guest"
 SOCKET_DIRECTORY = "/dev/sandkeeper"
 SOCKET = f"{SOCKET_DIRECTORY}/guest"
 LISTEN_FD = 3
@@ -101,7 +101,7 @@ def _keep_run_in_memory() -> None:
 
 def _drop_signals_to_init() -> None:
     """The guest can do this itself only under no_new_privs, which would break sudo."""
-    sys.path.insert(0, GUEST)
+    sys.path.insert(0, f"{os.path.dirname(__file__)}/guest")
     from sandkeeper_guest.runtime.protection import filter_calls_aimed_at_init
 
     filter_calls_aimed_at_init()

@@ -18,7 +18,7 @@ from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.contract import Instance, InstanceInfo, ProviderContext, ProviderError
 from sandkeeper_server.providers.modal.account import Account
 from sandkeeper_server.providers.modal.failures import classified
-from sandkeeper_server.providers.modal.images import BOOT_ARGV
+from sandkeeper_server.providers.modal.images import Bootable
 from sandkeeper_server.providers.modal.settings import ModalSettings
 from sandkeeper_server.spec import NetworkMode, SandboxSpec
 from sandkeeper_server.tasks import OwnedTasks
@@ -30,9 +30,9 @@ IMAGE_TAG = "sandkeeper-image"
 LIFETIME_END_TAG = "sandkeeper-lifetime-end"
 
 _LATE_CREATE_SECONDS = 60
-"""How long a create goes on after its caller's deadline. Cancelling it sooner would only hide its result."""
+"""How long a create goes on after its caller's deadline. Modal would finish it anyway, unseen by us."""
 _QUEUED_SECONDS = 20
-"""A Modal that is full says nothing, and queues the sandbox. Repeating the start keeps its place."""
+"""Modal queues a sandbox silently when it is full. A repeated start keeps the place in the queue."""
 _FORGET_SECONDS = 600
 _PARALLEL_LOOKUPS = 16
 
@@ -55,12 +55,12 @@ class Instances:
         self._tasks = OwnedTasks()
 
     async def create(
-        self, instance: Instance, spec: SandboxSpec, image: modal.Image, deadline: Deadline
+        self, instance: Instance, spec: SandboxSpec, boot: Bootable, deadline: Deadline
     ) -> Handle:
         async with self._account.control("create", deadline):
             if instance not in self._handles and instance not in self._creates:
                 budget = Deadline.after(deadline.remaining() + _LATE_CREATE_SECONDS)
-                work = self._create(instance, spec, image, budget)
+                work = self._create(instance, spec, boot, budget)
                 self._creates[instance] = self._tasks.spawn(work, f"create {instance.instance_id}")
             try:
                 async with asyncio.timeout(_QUEUED_SECONDS):
@@ -72,14 +72,14 @@ class Instances:
         return handle
 
     async def _create(
-        self, instance: Instance, spec: SandboxSpec, image: modal.Image, deadline: Deadline
+        self, instance: Instance, spec: SandboxSpec, boot: Bootable, deadline: Deadline
     ) -> Handle:
         lifetime = int(self._settings.modal_lifetime)
         tags = {
             DEPLOYMENT_TAG: self._context.deployment,
             SANDBOX_TAG: instance.sandbox_uid,
             INSTANCE_TAG: instance.instance_id,
-            IMAGE_TAG: image.object_id,
+            IMAGE_TAG: boot.image.object_id,
             LIFETIME_END_TAG: str(int(self._context.clock.now()) + lifetime),
         }
         try:
@@ -87,19 +87,19 @@ class Instances:
                 async with deadline.phase("create", traced=False):
                     try:
                         sandbox = await modal.Sandbox.create.aio(
-                            *BOOT_ARGV,
+                            *boot.argv,
                             app=self._account.app,
                             client=self._account.client,
                             name=self._name(instance),
                             tags=tags,
-                            image=image,
+                            image=boot.image,
                             timeout=lifetime,
                             region=self._settings.modal_region or None,
                             **_resources(spec),
                             **_network(spec),
                         )
                     except AlreadyExistsError:
-                        # An earlier attempt, whose answer was lost, got there.
+                        # An earlier attempt created it, and its answer was lost.
                         sandbox = await self._by_name(instance)
                         tags = await sandbox.get_tags.aio()
             return self._remember(sandbox, tags)
@@ -139,7 +139,7 @@ class Instances:
                     found.append(known[sandbox.object_id])
                 elif sandbox.returncode is None:
                     unknown.append(sandbox)
-            # A listing does not give tags, so each sandbox costs one more call, once.
+            # A listing has no tags, so each sandbox that is new to us takes one more call.
             for first in range(0, len(unknown), _PARALLEL_LOOKUPS):
                 adopted = await asyncio.gather(*map(self._adopt, unknown[first : first + _PARALLEL_LOOKUPS]))
                 found += filter(None, adopted)
@@ -150,7 +150,7 @@ class Instances:
         now = self._context.clock.now()
         for handle in found:
             handle.seen_time = now
-        # Those that another replica ended, or that ended by themselves.
+        # Forget instances that another replica ended, or that ended by themselves.
         for instance in [key for key, old in self._handles.items() if old.seen_time < now - _FORGET_SECONDS]:
             del self._handles[instance]
         return [handle.info for handle in found]
@@ -163,7 +163,7 @@ class Instances:
         creating = self._creates.get(instance)
         await terminate()
         if creating is not None:
-            # The end is not confirmed while the creation may still succeed.
+            # A create that is still under way may yet start the instance, so wait and terminate again.
             async with deadline.phase("terminate"):
                 await asyncio.wait([creating])
             await terminate()

@@ -100,7 +100,7 @@ class ModalProvider(SandboxProvider):
         return ProviderSnapshot(image_id, expire_time)
 
     async def delete_snapshot(self, snapshot_uid: str, reference: str | None, deadline: Deadline) -> None:
-        """Modal loads files lazily, so an image in use must wait. One whose id never came just expires."""
+        """Modal loads files lazily, so an image in use cannot go. One with no known id is left to expire."""
         if reference is not None:
             modal = await self._modal(deadline)
             if await modal.instances.any_runs_from(reference, deadline):

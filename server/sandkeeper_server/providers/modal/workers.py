@@ -27,7 +27,7 @@ class Workers:
         self._relays: dict[asyncio.Task[None], RelayStream] = {}
 
     async def connect(self, sandbox: modal.Sandbox, deadline: Deadline) -> RelayStream:
-        """If this is cancelled, a relay may start all the same. It hears nothing, and so exits."""
+        """If this is cancelled, a relay may still start. It gets no input, and exits after a while."""
         async with self._account.router(sandbox, "connect", deadline):
             process = await sandbox.exec.aio(*RELAY_ARGV, text=False, stderr=StreamType.DEVNULL, workdir="/")
         stream = RelayStream(process)
@@ -38,7 +38,7 @@ class Workers:
 
     async def snapshot(self, sandbox: modal.Sandbox, retention: int, deadline: Deadline) -> str:
         async with self._account.router(sandbox, "snapshot", deadline):
-            # The SDK's own limit must not come first: it would not be reported as this deadline.
+            # The SDK's timeout is the longer one, so that a slow snapshot fails as DEADLINE_EXCEEDED.
             timeout = int(min(deadline.remaining(), _LONGEST_SNAPSHOT_SECONDS)) + 5
             return (await sandbox.snapshot_filesystem.aio(timeout, ttl=retention)).object_id
 

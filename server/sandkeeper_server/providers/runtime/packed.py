@@ -4,6 +4,9 @@ It is the server's interpreter, cut down to the modules that the guest imports, 
 that they need. It is started through its own loader, so nothing of the image is loaded.
 
     loader    bin/python    lib/ (libraries and the standard library)    guest/
+
+A runtime is never changed in place, because running guests still read from it. To upgrade it, the newer one
+is added in a subdirectory, with a forwarder that makes the older one's command line start the newer one.
 """
 
 import hashlib
@@ -15,6 +18,7 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -25,8 +29,9 @@ from sandkeeper_server.providers.contract import ProviderError
 MOUNT_POINT = "/.sandkeeper"
 PYTHON = f"{MOUNT_POINT}/bin/python"
 BUNDLE = f"{MOUNT_POINT}/guest"
-LOADER = [f"{MOUNT_POINT}/loader", "--library-path", f"{MOUNT_POINT}/lib"]
 LAST_ENTRY = "complete"
+FORWARDER = "guest/sandkeeper_guest/pack/__init__.py"
+"""Every guest begins by importing `sandkeeper_guest.pack`, and Python prefers this package to pack.py."""
 
 _PATIENCE = 120
 
@@ -39,25 +44,45 @@ def digest() -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def archive(directory: Path) -> bytes:
-    """The runtime as a tar, which ends with `LAST_ENTRY`. It blocks, and works in the empty `directory`."""
-    try:
-        _assemble(directory)
-    except (OSError, subprocess.SubprocessError) as error:
-        message = f"cannot pack the server's Python for Docker containers: {error}"
-        raise ProviderError(Reason.PROVIDER_FAILED, message) from error
+def loader_argv(root: str = MOUNT_POINT) -> list[str]:
+    return [f"{root}/loader", "--library-path", f"{root}/lib"]
 
+
+def archive(subdirectory: str = ".") -> bytes:
+    """The runtime as a tar, which ends with `LAST_ENTRY`. It blocks."""
+    with tempfile.TemporaryDirectory(prefix="sandkeeper-runtime-") as directory:
+        try:
+            _assemble(Path(directory))
+        except (OSError, subprocess.SubprocessError) as error:
+            message = f"cannot pack the server's Python for containers: {error}"
+            raise ProviderError(Reason.PROVIDER_FAILED, message) from error
+        return _tar(f"{subdirectory}/{LAST_ENTRY}", b"", tree=(directory, subdirectory))
+
+
+def forwarder(subdirectory: str) -> bytes:
+    """The content of `FORWARDER`: it runs the guest in `subdirectory`, with the same options."""
+    root = f"{MOUNT_POINT}/{subdirectory}"
+    argv = loader_argv(root) + guest_bundle.guest_argv(
+        f"{root}/bin/python", f"{root}/guest", listen="", run_directory="", state_directory=""
+    )
+    return f"import os, sys\nos.execv({argv[0]!r}, {argv!r} + sys.argv[1:])\n".encode()
+
+
+def forwarder_archive(subdirectory: str) -> bytes:
+    return _tar(FORWARDER, forwarder(subdirectory))
+
+
+def _tar(last_name: str, last_content: bytes, tree: tuple[str, str] | None = None) -> bytes:
     def for_everyone(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        entry.uid = entry.gid = 0
-        entry.uname = entry.gname = ""
-        entry.mode = 0o755
+        entry.uid, entry.gid, entry.uname, entry.gname, entry.mode = 0, 0, "", "", 0o755
         return entry
 
-    packed = io.BytesIO()
+    packed, last = io.BytesIO(), tarfile.TarInfo(last_name)
+    last.size = len(last_content)
     with tarfile.open(fileobj=packed, mode="w") as tar:
-        for part in sorted(directory.iterdir()):
-            tar.add(part, part.name, filter=for_everyone)
-        tar.addfile(tarfile.TarInfo(LAST_ENTRY))
+        if tree:
+            tar.add(*tree, filter=for_everyone)
+        tar.addfile(last, io.BytesIO(last_content))
     return packed.getvalue()
 
 
