@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 
 def main() -> None:
+    # uvloop forks to start a program, and gRPC's fork handlers can abort the child before it gets to exec.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     arguments = _parser().parse_args()
     try:
         warnings: list[str] = []
