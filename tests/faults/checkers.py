@@ -24,7 +24,7 @@ _EXPECTED_REASONS = {
 def calls_end_by_their_deadline(history):
     """The client's timer ends any call, so what counts is that the server answered before it."""
     missed = unanswered(history)
-    # On a busy machine nearly every call has an excuse, which must not hide a server that is always late.
+    # On a busy machine nearly every late call is put down to load. That must not hide an always late server.
     is_habit = len(missed) > max(2, len(answered_as_overdue(history)))
     for call in missed:
         if is_habit or not was_starved(history, call):

@@ -1,4 +1,4 @@
-"""The faults. Each strikes only this run's own server, its sandboxes and its Modal stand-in."""
+"""The faults. Each affects only this run's own server, its sandboxes and its Modal stand-in."""
 
 import ctypes
 import fcntl
@@ -43,7 +43,7 @@ class _NoTarget(Exception):
 
 
 class FaultInjector:
-    """It is for one thread, since it has one random generator."""
+    """Use it from one thread only, since it has one random generator."""
 
     def __init__(self, server, serving, modal, history, rng):
         self._server = server
@@ -62,7 +62,7 @@ class FaultInjector:
         self._serving.set()
 
     def _kill_starting_server(self):
-        """Late in its start, which is when it tries out the host and adopts instances."""
+        """Kills it late in its start-up, while it probes the host and adopts instances."""
         server = self._server
         took = [
             fault.ended - fault.began for fault in list(self._history.faults) if fault.kind == KILL_SERVER
@@ -74,7 +74,7 @@ class FaultInjector:
             process.wait()
 
     def inject_until(self, finishing):
-        """Every kind comes once before any comes again."""
+        """Every kind of fault is injected once before any is repeated."""
         strikes = [
             *(self._kill_local_guest, self._kill_modal_instance, self._break_local_link),
             *(self._break_modal_link, self._stall_local_guest, self._stall_local_launches),

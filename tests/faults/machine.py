@@ -37,7 +37,7 @@ def leftovers(server, modal, uids):
 
 @contextmanager
 def noting_starvation(server, history):
-    """The server's wait for a core is the kernel's own count, so a blocked event loop gets no excuse."""
+    """Uses the kernel's count of waits for a core, so a blocked event loop is not excused."""
     finished = threading.Event()
 
     def sample():

@@ -88,7 +88,7 @@ class Client:
             self._perform("delete_snapshot")
         with suppress(_NothingToPick):
             while True:
-                with self._noting_surrender():
+                with self._noting_give_ups():
                     self._caller.insist("DestroySandbox", sandbox_id=self._take(population.doubtful))
 
     def _choose(self):
@@ -103,12 +103,12 @@ class Client:
         return kind
 
     def _perform(self, kind):
-        with suppress(_NothingToPick), self._noting_surrender():
+        with suppress(_NothingToPick), self._noting_give_ups():
             getattr(self, f"_{kind}")()
             self._history.operations.append(kind)
 
     @contextmanager
-    def _noting_surrender(self):
+    def _noting_give_ups(self):
         try:
             yield
         except GaveUp as error:
@@ -221,7 +221,7 @@ class Client:
         """Wait for the events, which a destroy might take with it, and have a last look at the files."""
         sandbox_id = self._take(self._population.sandboxes)
         began = time.monotonic()
-        with self._noting_surrender():
+        with self._noting_give_ups():
             if self._await_events(sandbox_id):
                 self._history.settled[sandbox_id] = began
             self._audit(sandbox_id)

@@ -1,4 +1,4 @@
-"""Things to remove at a provider. A row is written with the change that orphans them, or before they exist.
+"""Things to remove at a provider. A row is written before they exist, or by the commit that ends their use.
 
 `due_time` is also the lease: a worker moves it past the end of its attempt, so the attempt of a server that
 dies is repeated by another.
@@ -103,7 +103,7 @@ def next_due_time(connection: Connection, server: str, provider: str) -> float |
 
 
 def release(connection: Connection, worker: str, now: float) -> None:
-    """Make all that a server had in hand due at once: it has restarted."""
+    """Make the cleanups that are leased to a server due at once, after it has restarted."""
     connection.execute(cleanups.update().where(_c.worker == worker).values(due_time=now))
 
 

@@ -29,7 +29,7 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 STORE_SECONDS = 30
-"""The budget of a transaction that no caller waits for."""
+"""The time allowed for a transaction that no caller waits for."""
 
 _ATTEMPTS = 3
 

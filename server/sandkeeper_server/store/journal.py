@@ -112,7 +112,7 @@ def append(connection: Connection, new: NewEvent) -> Event:
 
 
 def lock(connection: Connection, tenant: str) -> Extent:
-    """Hold back the tenant's events, so that each comes wholly before or after this transaction."""
+    """Block the tenant's new events, so that each comes wholly before or after this transaction."""
     connection.execute(_ADVANCE_HEAD, {"tenant": tenant, "step": 0}).one()
     return extent(connection, tenant)
 

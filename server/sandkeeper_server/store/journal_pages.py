@@ -1,8 +1,8 @@
 """Reads a page of the journal, with work that does not depend on the journal's size.
 
-A filter is a few clauses, each a run of the index. The sparsest one proposes positions and the others are
-probed for them. Clauses that are each common but seldom meet could make that a long search, so it has a
-budget, and a page may end early.
+A filter is a few clauses, each a range of the index. The clause with the fewest entries gives candidate
+positions, which are looked up in the others. Clauses that each match often, but seldom together, could make
+that a long search. So the search has a budget, and a page may end early.
 """
 
 from collections.abc import Sequence

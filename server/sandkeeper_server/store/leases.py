@@ -1,4 +1,4 @@
-"""Named claims that lapse unless renewed, so that one replica at a time does a job.
+"""Named locks that lapse unless renewed, so that one replica at a time does a job.
 
 Times come from the servers' clocks, which must agree to well within a lease's length.
 """

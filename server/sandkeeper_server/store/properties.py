@@ -19,7 +19,7 @@ def get(connection: Connection, name: str) -> str | None:
 
 
 def set_default(connection: Connection, name: str, value: str) -> str:
-    """Returns the stored value, which is another's if they were first."""
+    """Store the value unless there is one already, and return the one that is stored."""
     connection.execute(upsert(connection, properties).values(name=name, value=value).on_conflict_do_nothing())
     return get(connection, name) or value
 

@@ -15,7 +15,7 @@ _PART_BYTES = 512 << 10
 
 
 class Reserve:
-    """It is a help and not a need, so its own failures are ignored."""
+    """The server works without it, so its own failures are ignored."""
 
     def __init__(self, data_dir: Path) -> None:
         self._path = data_dir / RESERVE_FILE

@@ -1,4 +1,4 @@
-"""The sandboxes table. A row is its record's JSON, beside copies of the fields that queries go by."""
+"""The sandboxes table. A row is its record's JSON, beside copies of the fields that queries use."""
 
 from collections.abc import Collection
 from typing import Any
@@ -18,7 +18,7 @@ from sqlalchemy import (
     select,
 )
 
-from sandkeeper_server.store import listing
+from sandkeeper_server.store import listing, unknown_fields
 from sandkeeper_server.store.listing import Page, Query
 from sandkeeper_server.store.records import SandboxRecord, State
 from sandkeeper_server.store.schema import metadata
@@ -82,10 +82,6 @@ def get(connection: Connection, uid: str, *, lock: bool = False) -> SandboxRecor
     return _parse(connection.scalar(_LOCK if lock else _GET, {"uid": uid}))
 
 
-def exists(connection: Connection, uid: str) -> bool:
-    return connection.scalar(_GET, {"uid": uid}) is not None
-
-
 def find(connection: Connection, tenant: str, sandbox_id: str) -> SandboxRecord | None:
     return _parse(connection.scalar(_FIND, {"tenant": tenant, "sandbox_id": sandbox_id}))
 
@@ -108,9 +104,11 @@ def write(connection: Connection, old: SandboxRecord | None, new: SandboxRecord 
         connection.execute(_DELETE, {"uid": either.uid})
     elif old is None:
         identity = {name: getattr(new, name) for name in ("uid", "tenant", "sandbox_id", "create_time")}
-        connection.execute(_INSERT, _row(new) | identity)
+        connection.execute(_INSERT, _row(new, _JSON.dump_json(new)) | identity)
     else:
-        connection.execute(_UPDATE, _row(new) | {"old_uid": old.uid})
+        stored = connection.execute(_GET, {"uid": old.uid}).scalar_one().encode()
+        text = unknown_fields.rewrite(_JSON, stored, old, new, atomic=("base", "failure"))
+        connection.execute(_UPDATE, _row(new, text) | {"old_uid": old.uid})
 
     labels = (old.labels if old else {}, new.labels if new else {})
     listing.relabel(connection, sandboxes, either.tenant, either.create_time, either.uid, *labels)
@@ -122,7 +120,7 @@ def write(connection: Connection, old: SandboxRecord | None, new: SandboxRecord 
 
 
 def lock_admission(connection: Connection) -> None:
-    """Let one transaction at a time take an id or a share of a quota. SQLite has only one writer anyway."""
+    """Only one transaction at a time may take an id or use a quota. SQLite has only one writer anyway."""
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(_ADMISSION_LOCK)))
 
@@ -172,7 +170,7 @@ def _parse(text: str | None) -> SandboxRecord | None:
     return None if text is None else _JSON.validate_json(text)
 
 
-def _row(record: SandboxRecord) -> dict[str, Any]:
+def _row(record: SandboxRecord, text: bytes) -> dict[str, Any]:
     return {
         "version": record.version,
         "state": record.state.value,
@@ -183,5 +181,5 @@ def _row(record: SandboxRecord) -> dict[str, Any]:
         "failures": record.breaker.failures,
         "failure_time": record.breaker.last_failure_time or None,
         "base_snapshot_uid": record.base.snapshot_uid if record.base else None,
-        "record": _JSON.dump_json(record).decode(),
+        "record": text.decode(),
     }

@@ -1,7 +1,7 @@
 """The end of each sandbox's log, for when it has no guest to ask.
 
-It also holds the server's own lines. Those that follow an instance take their positions from the upper half
-of its generation, which its guest never reaches, so one order covers both.
+It also holds the server's own lines. Each instance has a range of positions, by its generation. The guest
+uses the lower half of it and the server the upper half, so the two kinds of line sort together.
 """
 
 import zlib
@@ -13,6 +13,7 @@ from sqlalchemy import Column, Connection, LargeBinary, Table, Text, bindparam, 
 
 from sandkeeper_guest.protocol.limits import GENERATION_SHIFT
 from sandkeeper_server.link.reports import LogEntry, LogSource
+from sandkeeper_server.store import unknown_fields
 from sandkeeper_server.store.schema import metadata, upsert
 
 MAX_ENTRIES = 2000
@@ -30,7 +31,7 @@ saved_logs = Table(
 class SavedLog:
     entries: Sequence[LogEntry] = ()
     dropped_through: int = 0
-    """The position of the newest entry that made way for others."""
+    """The position of the newest entry that was dropped for lack of room."""
 
 
 _JSON = TypeAdapter(SavedLog)
@@ -39,8 +40,12 @@ _DELETE = saved_logs.delete().where(saved_logs.c.uid == bindparam("uid"))
 
 
 def get(connection: Connection, uid: str) -> SavedLog:
+    return _JSON.validate_json(_read(connection, uid))
+
+
+def _read(connection: Connection, uid: str) -> bytes:
     packed = connection.scalar(_GET, {"uid": uid})
-    return SavedLog() if packed is None else _JSON.validate_json(zlib.decompress(packed))
+    return b"{}" if packed is None else zlib.decompress(packed)
 
 
 def add(
@@ -52,14 +57,15 @@ def add(
     now: float,
 ) -> None:
     """`notes` follow all that the instance of this generation wrote. The caller has locked the sandbox."""
-    saved = get(connection, uid)
+    stored = _read(connection, uid)
+    saved = _JSON.validate_json(stored)
     entries = merge(saved.entries, from_guest)
     last = max((2 * generation + 1) << (GENERATION_SHIFT - 1), entries[-1].position if entries else 0)
     entries += [service_line(position, now, line) for position, line in enumerate(notes, last + 1)]
     kept = last_within(entries[-MAX_ENTRIES:], MAX_BYTES)
     dropped_through = entries[-len(kept) - 1].position if len(kept) < len(entries) else 0
-    saved = SavedLog(kept, max(saved.dropped_through, dropped_through))
-    row = {"uid": uid, "entries": zlib.compress(_JSON.dump_json(saved), 1)}
+    new = SavedLog(kept, max(saved.dropped_through, dropped_through))
+    row = {"uid": uid, "entries": zlib.compress(unknown_fields.rewrite(_JSON, stored, saved, new), 1)}
     insert = upsert(connection, saved_logs).values(row)
     connection.execute(insert.on_conflict_do_update(index_elements=[saved_logs.c.uid], set_=row))
 

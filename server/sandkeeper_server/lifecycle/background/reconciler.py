@@ -80,7 +80,7 @@ def _orphaned_instances(
 
 def _orphaned_files(kept: KeptFiles, cleanup: partial[Cleanup], connection: Connection) -> Iterator[Cleanup]:
     for uid in kept.sandbox_uids:
-        if not sandboxes.exists(connection, uid) and not cleanups.of_sandbox(connection, uid):
+        if sandboxes.get(connection, uid) is None and not cleanups.of_sandbox(connection, uid):
             yield cleanup(kind=Kind.SANDBOX, sandbox_uid=uid)
     # One commit replaces a new snapshot's cleanup with its record. Reading in that order sees one of them.
     planned = cleanups.snapshot_targets(connection)
