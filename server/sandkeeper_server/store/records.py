@@ -18,7 +18,7 @@ class State(StrEnum):
 
     @property
     def active(self) -> bool:
-        """An instance may exist, and one server answers for it."""
+        """An instance may exist, and one server owns it."""
         return self not in (State.STOPPED, State.FAILED)
 
     @property
@@ -71,7 +71,7 @@ class StopOrder:
     gone: bool = False
     """The provider has said that the instance is dead."""
     while_starting: bool = False
-    """The instance has done no work for a caller, and may yet appear at its provider."""
+    """The stop interrupted a start, so the instance may yet appear at its provider."""
     restart: bool = False
     """The restart policy starts the sandbox again."""
     wake: bool = False
@@ -86,7 +86,9 @@ class SandboxRecord:
     version: int = 0
     """Counts the commits to this record."""
     fingerprint: str = ""
-    """Of the request that created it."""
+    """A hash of the spec and labels of the request that created it."""
+    sealed_secrets_digest: str = field(default="", repr=False)
+    """A hash of that request's secrets, sealed by the vault. Updates leave it. Old records have none."""
     spec: SandboxSpec
     labels: Mapping[str, str] = field(default_factory=dict)
     sealed_secrets: str = field(default="", repr=False)
@@ -96,16 +98,16 @@ class SandboxRecord:
     create_time: float
     expire_time: float | None = None
     idle_destroy_time: float | None = None
-    """When its idle action destroys it, while it has no guest to say how long it has been idle."""
+    """When its idle action destroys it. Set only while it is down, since a guest times its own idleness."""
     claims: Mapping[str, float] = field(default_factory=dict)
-    """For each server at which a creator waits, when its claim lapses. Empty once the sandbox is wanted."""
+    """By server, when to destroy the sandbox if its create goes unanswered. See `lifecycle.claims`."""
     throwaway: bool = False
     """It lives for one call, and using it leaves the claim in place."""
 
     host: str = ""
     """The only server that can reach it, if its provider is bound to a host."""
     owner: str = ""
-    """The server that answers for its instance, while it is active."""
+    """The server that starts, supervises and stops its instance, while it is active."""
 
     state: State = State.STOPPED
     reason: str = ""

@@ -1,12 +1,15 @@
 import asyncio
+import hashlib
 from asyncio import sleep
+from dataclasses import replace
 
 import pytest
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason
-from sandkeeper_server.lifecycle.requests.views import NewSandbox
+from sandkeeper_server.lifecycle.requests.views import NewSandbox, SandboxUpdate
 from sandkeeper_server.observability.tracing import rpc_span
+from sandkeeper_server.store import sandboxes
 from sandkeeper_server.store.records import State
 from tests.harness.fake_provider import FLAKY, NEVER, Failing, Late, Slow
 from tests.harness.refusals import refused
@@ -52,9 +55,7 @@ async def test_fifty_callers_cause_one_start(world):
 
 @simulated
 async def test_the_id_is_the_retry_key(world):
-    views = await asyncio.gather(
-        *(world.create(labels={"a": "1"}, secret_env={"K": str(n)}) for n in range(10))
-    )
+    views = await asyncio.gather(*(world.create(labels={"a": "1"}, secret_env={"K": "v"}) for _ in range(10)))
     assert len({view.uid for view in views}) == 1
     assert world.events() == ["created requested", "started requested"]
     with refused("SANDBOX_EXISTS"):
@@ -239,3 +240,29 @@ async def test_a_throwaway_does_not_outlive_a_crash(world):
         await world.restart_server()
     await sleep(16)
     assert world.local.empty
+
+
+@pytest.mark.parametrize("first", [{}, {"A": "1", "B": "2"}])
+@simulated
+async def test_a_repeated_create_must_have_the_secrets_of_the_first_whatever_updates_came_since(world, first):
+    uid = (await world.create(secret_env=first)).uid
+    for update in ({"A": "1", "B": "3"}, {"A": "1"}, {} if first else {"A": ""}):
+        with refused("SANDBOX_EXISTS"):
+            await world.create(secret_env=update)
+        await world.call("update", SandboxUpdate(secret_env=update))
+        with refused("SANDBOX_EXISTS"):
+            await world.create(secret_env=update, no_wait=True)
+        assert (await world.create(secret_env=dict(reversed(first.items())))).uid == uid
+        assert world.instance().config.secret_env == update
+
+
+@simulated
+async def test_a_create_that_was_stored_without_a_digest_of_its_secrets_can_be_retried(world):
+    uid = (await world.create(secret_env={"A": "1"}, labels={"a": "1"})).uid
+    await world.call("update", SandboxUpdate(secret_env={"A": "2"}))
+    record = world.record()
+    assert record.fingerprint == hashlib.sha256(b'[{}, {"a": "1"}]').hexdigest()
+    world.database.now(
+        lambda connection: sandboxes.write(connection, record, replace(record, sealed_secrets_digest=""))
+    )
+    assert (await world.create(secret_env={"A": "1"}, labels={"a": "1"})).uid == uid

@@ -43,6 +43,11 @@ def _fingerprint(new: NewSandbox) -> str:
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
+def _secrets_digest(new: NewSandbox) -> str:
+    """It is stored encrypted. Unlike an HMAC, that can be moved to a new key without knowing the secrets."""
+    return hashlib.sha256(json.dumps(dict(new.secret_env), sort_keys=True).encode()).hexdigest()
+
+
 @dataclass
 class Creator:
     _database: Database
@@ -91,6 +96,7 @@ class Creator:
             tenant=tenant,
             sandbox_id=new.sandbox_id or f"sb-{secrets.token_hex(8)}",
             fingerprint=_fingerprint(new),
+            sealed_secrets_digest=self._vault.seal(_secrets_digest(new)),
             spec=new.spec,
             labels=dict(new.labels),
             sealed_secrets=seal(self._vault, new.secret_env),
@@ -132,7 +138,7 @@ class Creator:
         )
         if record is None:
             return None
-        if record.fingerprint != draft.fingerprint:
+        if not self._same_request(record, draft):
             raise SandkeeperError(
                 Reason.SANDBOX_EXISTS,
                 f"sandbox '{record.sandbox_id}' was created by a different request; "
@@ -155,6 +161,12 @@ class Creator:
             if record is None or not wait:
                 return record
             return await self._answer(record, watch, deadline)
+
+    def _same_request(self, record: SandboxRecord, draft: SandboxRecord) -> bool:
+        """A record with no digest matches any secrets, since an update may have replaced its first ones."""
+        stored = record.sealed_secrets_digest or draft.sealed_secrets_digest
+        same_secrets = self._vault.open(stored) == self._vault.open(draft.sealed_secrets_digest)
+        return same_secrets and record.fingerprint == draft.fingerprint
 
     async def _answer(self, record: SandboxRecord, watch: Watch, deadline: Deadline) -> SandboxRecord:
         awaited = record.state is State.STARTING
