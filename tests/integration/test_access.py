@@ -214,9 +214,9 @@ def test_pem_files_are_read_as_windows_saves_them_and_a_damaged_one_is_named(sha
     server = make_server(**files).start()
     with sandkeeper.Client(server.address, api_key="", ca_file=files["tls_certificate_file"]) as client:
         assert client.server_info().providers
-    for path in reversed(files.values()):
-        path.write_bytes(path.read_bytes().replace(b"\nM", b"\n"))
-        assert f"{path} has no" in server.run("--data-dir", tmp_path / "data").stderr
+    for name, path in files.items():
+        (damaged := tmp_path / "damaged.pem").write_bytes(path.read_bytes().replace(b"\nM", b"\n"))
+        assert f"{damaged} has no" in make_server(**files | {name: damaged}).run().stderr
 
 
 def test_a_key_that_is_not_the_certificates_is_named(shared, make_server):

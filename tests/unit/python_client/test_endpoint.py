@@ -51,7 +51,9 @@ def test_a_ca_file_without_a_certificate_is_named(tmp_path):
 
 
 def test_a_ca_file_is_read_as_people_save_and_join_them(tmp_path, certificate):
-    (tmp_path / "ca.pem").write_text(f"\ufeff{certificate}# Zürich\n\ufeff{certificate}", newline="\r\n")
+    (tmp_path / "ca.pem").write_bytes(
+        f"\ufeff{certificate}# Zürich\n\ufeff{certificate}".encode().replace(b"\n", b" \r\n")
+    )
     assert (
         Endpoint.resolve("localhost:7", "", tmp_path / "ca.pem").root_certificates == 2 * certificate.encode()
     )

@@ -66,9 +66,10 @@ def _is_loopback(host: str) -> bool:
 
 def _certificates(path: str) -> bytes:
     """Only the certificates, without a byte order mark. gRPC reports a bad file as a failure to connect."""
-    pem = "\n".join(_CERTIFICATE.findall(Path(path).expanduser().read_text("ascii", "replace"))) + "\n"
+    found = _CERTIFICATE.findall(Path(path).expanduser().read_text("ascii", "replace"))
+    pem = "".join(f"{line.strip()}\n" for certificate in found for line in certificate.splitlines())
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
-    except (ssl.SSLError, TypeError):
+    except (ssl.SSLError, TypeError, ValueError):
         raise ValueError(f"the CA file {path} holds no PEM certificate, or a damaged one") from None
     return pem.encode()

@@ -162,9 +162,9 @@ def _hint(missing_program: str) -> str:
 
 
 def _command_line(argv: list[str] | None, script: str | None) -> CommandLine:
-    if bool(argv) == bool(script):
+    if (argv and script) or (not argv and script is None):
         raise typer.BadParameter("give either a command, as in `-- ls -l`, or a script, as in `-c 'ls | wc'`")
-    return script or argv or ()
+    return argv or script or ""
 
 
 def _attach(
