@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from time import monotonic, time
 
-from sandkeeper_guest import frames
+from sandkeeper_guest.output import Output
 from sandkeeper_guest.protocol.supervision import Health, MainExit
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandkeeper_guest.config import Config
-    from sandkeeper_guest.log import Log, LogWriter
+    from sandkeeper_guest.log import Log
     from sandkeeper_guest.outbox import Outbox
     from sandkeeper_guest.protocol.supervision import HealthCheck
     from sandkeeper_guest.runtime.processes import Process, Processes
@@ -99,7 +99,7 @@ class Workload:
         self._changed.notify()
 
     async def _run_main(self) -> None:
-        outputs: list[_Output] = []
+        outputs: list[Output] = []
         start_error = ""
         try:
             process = self._spawn_main(outputs)
@@ -113,16 +113,17 @@ class Workload:
                 self._begin_checks()
             code = await process.exited
         for output in outputs:
-            output.catch_up()
+            output.release()
         if not self._stopping:
             self._record_exit(code, start_error)
 
-    def _spawn_main(self, outputs: list[_Output]) -> Process:
+    def _spawn_main(self, outputs: list[Output]) -> Process:
         config, fds = self._config, {}
         try:
             for number, stream in ((1, "stdout"), (2, "stderr")):
                 source, fds[number] = os.pipe()
-                outputs.append(_Output(source, self._log.writer("main", stream)))
+                os.set_blocking(source, False)
+                outputs.append(Output(source, self._log.writer("main", stream)))
                 config.user.take_ownership(source)
             env = config.environment(config.user) | config.live_env
             return self._processes.spawn(
@@ -148,34 +149,6 @@ class Workload:
         self._log.save()
         self._outbox.append("main_exited", **vars(self.exit))
         self._changed.notify()
-
-
-class _Output:
-    """Copies a pipe to the log for as long as any process holds its other end."""
-
-    def __init__(self, fd: int, writer: LogWriter) -> None:
-        self._fd: int | None = fd
-        self._writer = writer
-        os.set_blocking(fd, False)
-        loop.on_readable(fd, self._copy)
-
-    def catch_up(self) -> None:
-        """Log all that the pipe holds, which is 1 MiB at most."""
-        self._copy(1 << 20)
-        self._writer.close()
-
-    def _copy(self, size: int = frames.CHUNK_BYTES) -> None:
-        if self._fd is None:
-            return
-        try:
-            data = os.read(self._fd, size)
-        except BlockingIOError:
-            return
-        self._writer.write(data)
-        if not data:
-            self._writer.close()
-            loop.close(self._fd)
-            self._fd = None
 
 
 def _health(healthy: bool, detail: str) -> Health:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import _signal as signal
 from time import monotonic
 
-from sandkeeper_guest.commands.output import Output
 from sandkeeper_guest.commands.spool import STDERR
+from sandkeeper_guest.output import Output
 from sandkeeper_guest.protocol.commands import CommandRecord, CommandResult
 from sandkeeper_guest.protocol.limits import MIB, SPOOL_BYTES
 from sandkeeper_guest.runtime import loop
@@ -117,7 +117,7 @@ class Command:
 
     def read_from(self, fd: int, stream: int, log: Log) -> None:
         writer = log.writer("command", "stderr" if stream == STDERR else "stdout", self.id)
-        self._outputs.append(Output(fd, stream, self._take, writer, self._paused))
+        self._outputs.append(Output(fd, writer, lambda data: self._take(stream, data), self._paused))
 
     def put_off_reading(self) -> None:
         """Call it before `read_from`. A quick command's output is then read once, at its end, and does not

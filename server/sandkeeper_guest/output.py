@@ -1,4 +1,4 @@
-"""Reads one output of a command."""
+"""Reads one output of a command, or of the main command."""
 
 from __future__ import annotations
 
@@ -19,21 +19,20 @@ _LARGEST_PIPE_BYTES = 1 << 20
 
 
 class Output:
-    """Copies a pipe or a terminal to the command and the log. It owns `fd`.
+    """Copies a pipe or a terminal to the log, and to `sink` until `release`. It owns `fd`.
 
     After the command it goes on copying to the log for as long as any process can write, since a job that the
     command left behind would otherwise die of SIGPIPE.
     """
 
-    __slots__ = ("_fd", "_log", "_read_size", "_sink", "_stream", "closed")
+    __slots__ = ("_fd", "_log", "_read_size", "_sink", "closed")
 
     def __init__(
-        self, fd: int, stream: int, sink: Callable[[int, bytes], None], log: LogWriter, paused: bool
+        self, fd: int, log: LogWriter, sink: Callable[[bytes], None] | None = None, paused: bool = False
     ) -> None:
         self.closed: loop.Future[None] = loop.Future()
         self._fd = fd
-        self._stream = stream
-        self._sink: Callable[[int, bytes], None] | None = sink
+        self._sink = sink
         self._log = log
         self._read_size = _PIPE_BYTES
         self.set_paused(paused)
@@ -43,7 +42,7 @@ class Output:
             loop.on_readable(self._fd, None if paused else self._copy)
 
     def release(self) -> None:
-        """Hand the command all that it has written by now, and nothing later."""
+        """Read all that has been written by now. The sink gets nothing later."""
         left = _LARGEST_PIPE_BYTES
         while left > 0 and not self.closed.done and (size := self._copy()):
             left -= size
@@ -66,7 +65,7 @@ class Output:
         if len(data) == self._read_size < frames.CHUNK_BYTES:
             self._widen()
         if self._sink is not None:
-            self._sink(self._stream, data)
+            self._sink(data)
         self._log.write(data)
         return len(data)
 
