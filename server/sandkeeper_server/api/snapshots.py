@@ -5,7 +5,7 @@ from sandkeeper.v1 import sandbox_service_pb2 as pb
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.lifecycle.manager import LifecycleManager
-from sandkeeper_server.lifecycle.requests.views import SnapshotView
+from sandkeeper_server.store.records import SnapshotRecord
 
 
 class SnapshotServicer:
@@ -15,14 +15,14 @@ class SnapshotServicer:
     async def create_snapshot(
         self, request: pb.CreateSnapshotRequest, call: Call
     ) -> pb.CreateSnapshotResponse:
-        view = await self._snapshots.create(
+        snapshot = await self._snapshots.create(
             call.tenant,
             fields.sandbox_id(request),
             call.deadline,
             snapshot_id=fields.optional_identifier("snapshot_id", request.snapshot_id),
             labels=fields.labels("labels", request.labels),
         )
-        return pb.CreateSnapshotResponse(snapshot=_message(view))
+        return pb.CreateSnapshotResponse(snapshot=_message(snapshot))
 
     async def list_snapshots(self, request: pb.ListSnapshotsRequest, call: Call) -> pb.ListSnapshotsResponse:
         page = await self._snapshots.list(
@@ -45,12 +45,12 @@ class SnapshotServicer:
         return pb.DeleteSnapshotResponse()
 
 
-def _message(view: SnapshotView) -> sandbox_pb2.Snapshot:
+def _message(snapshot: SnapshotRecord) -> sandbox_pb2.Snapshot:
     return sandbox_pb2.Snapshot(
-        snapshot_id=view.snapshot_id,
-        sandbox_id=view.sandbox_id,
-        provider=view.provider,
-        labels=view.labels,
-        create_time=fields.timestamp(view.create_time),
-        expire_time=fields.timestamp(view.expire_time),
+        snapshot_id=snapshot.snapshot_id,
+        sandbox_id=snapshot.sandbox_id,
+        provider=snapshot.provider,
+        labels=snapshot.labels,
+        create_time=fields.timestamp(snapshot.create_time),
+        expire_time=fields.timestamp(snapshot.files.expire_time),
     )

@@ -9,7 +9,7 @@ that no caller can cancel. So every local commit is published, in order, and nev
 import asyncio
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, KeysView
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -121,11 +121,8 @@ class Ledger:
                 watch.close()
 
     @property
-    def watched(self) -> set[str]:
-        return set(self._watches)
-
-    def is_watched(self, uid: str) -> bool:
-        return uid in self._watches
+    def watched(self) -> KeysView[str]:
+        return self._watches.keys()
 
     @contextmanager
     def watching(self, uid: str) -> Iterator[Watch]:

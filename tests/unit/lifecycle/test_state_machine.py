@@ -143,7 +143,7 @@ class Lifecycle(RuleBasedStateMachine):
                 fault.seconds
             )  # Only a remote provider can act on a create after its caller has gone.
         if isinstance(fault, Late) and call == "snapshot":
-            fault = Late(4)  # Providers do not list snapshots, so one is watched for only within its budget.
+            fault = Late(4)  # These providers list no snapshots, so a late one is found only in its budget.
         self.world.providers[PROVIDER_OF[name]].once[call].extend([fault] * times)
 
     @rule(name=names, mishap=st.sampled_from(["die", "cut_links", "exit", "sicken"]), pause=pauses)

@@ -90,7 +90,7 @@ class Replica:
             self.alarm.ring()
             return
         writer, _, uid = key.partition(" ")
-        if writer != self._server_id and (self._instances.get(uid) or self._ledger.is_watched(uid)):
+        if writer != self._server_id and (self._instances.get(uid) or uid in self._ledger.watched):
             self._tasks.spawn(self._ledger.refresh(uid), f"refresh {uid}")
 
     async def sweep(self) -> None:

@@ -131,9 +131,8 @@ class Launch:
         while info.pending:
             message = printable(info.message, _PENDING_MESSAGE_BYTES)
             reason = Reason.CAPACITY if info.no_capacity else Reason.PROVIDER_UNAVAILABLE
-            self._progress.last_error = ProviderError(
-                reason, f"the instance is pending: {message or 'no reason given'}"
-            )
+            why = message or "no reason given"
+            self._progress.last_error = ProviderError(reason, f"the instance is pending: {why}")
             await self._show(message)
             info = await instance.provider.wait_while_pending(info, deadline)
         self.info = info

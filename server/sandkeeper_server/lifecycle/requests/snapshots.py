@@ -18,7 +18,6 @@ from sandkeeper_server.lifecycle.instances.snapshotter import NewSnapshot, Snaps
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.placement import Placement, elsewhere
 from sandkeeper_server.lifecycle.requests.access import Access
-from sandkeeper_server.lifecycle.requests.views import SnapshotView
 from sandkeeper_server.lifecycle.rules import changes, decisions
 from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
@@ -66,7 +65,7 @@ class Snapshots:
         *,
         snapshot_id: str = "",
         labels: Mapping[str, str] | None = None,
-    ) -> SnapshotView:
+    ) -> SnapshotRecord:
         """The snapshot is finished even if the deadline passes, and a repeated request waits for it."""
         snapshot_id, labels = snapshot_id or f"snap-{secrets.token_hex(8)}", dict(labels or {})
         key = tenant, snapshot_id
@@ -90,7 +89,7 @@ class Snapshots:
                 Reason.SNAPSHOT_EXISTS,
                 f"snapshot '{snapshot_id}' was made by a different request; delete it, or pick another id",
             )
-        return _view(snapshot)
+        return snapshot
 
     async def list(
         self,
@@ -101,10 +100,10 @@ class Snapshots:
         labels: Mapping[str, str] | None = None,
         page_size: int = 100,
         page_token: str = "",
-    ) -> Page[SnapshotView]:
+    ) -> Page[SnapshotRecord]:
         query = Query(tenant=tenant, labels=labels or {}, page_size=page_size, page_token=page_token)
         return await self._database.read(
-            lambda connection: snapshots.page(connection, query, sandbox_id).map(_view), deadline
+            lambda connection: snapshots.page(connection, query, sandbox_id), deadline
         )
 
     async def delete(self, tenant: str, snapshot_id: str, deadline: Deadline) -> None:
@@ -236,15 +235,4 @@ def _base_of(source: SandboxRecord, now: float) -> SavedFiles:
 def _interrupted(source: SandboxRecord) -> SandkeeperError:
     return SandkeeperError(
         Reason.INTERRUPTED, f"sandbox '{source.sandbox_id}' ended before its snapshot was taken"
-    )
-
-
-def _view(snapshot: SnapshotRecord) -> SnapshotView:
-    return SnapshotView(
-        snapshot_id=snapshot.snapshot_id,
-        sandbox_id=snapshot.sandbox_id,
-        provider=snapshot.provider,
-        labels=snapshot.labels,
-        create_time=snapshot.create_time,
-        expire_time=snapshot.files.expire_time,
     )

@@ -62,16 +62,6 @@ class SandboxView:
     files_expire_time: float | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SnapshotView:
-    snapshot_id: str
-    sandbox_id: str
-    provider: str
-    labels: Mapping[str, str]
-    create_time: float
-    expire_time: float | None
-
-
 @dataclass(frozen=True, slots=True)
 class HealthView:
     healthy: bool
