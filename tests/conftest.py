@@ -11,7 +11,7 @@ import pytest
 
 from tests.harness.server import Backend, Server
 
-pytest_plugins = ["tests.harness.postgres"]
+pytest_plugins = ["tests.harness.postgres", "tests.harness.registry"]
 
 PROVIDERS = ("local", "docker", "modal")
 

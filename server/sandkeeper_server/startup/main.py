@@ -17,7 +17,7 @@ from pathlib import Path
 
 import uvloop
 
-from sandkeeper_server.admin import api_keys, certificate, doctor
+from sandkeeper_server.admin import api_keys, certificate, doctor, images
 from sandkeeper_server.api.access import DEFAULT_TENANT
 from sandkeeper_server.api.listener import Listener
 from sandkeeper_server.app import EPHEMERAL_CLEANUP_SECONDS, serving
@@ -60,6 +60,12 @@ def main() -> None:
                 uvloop.run(api_keys.list_keys(settings))
             case "keys", "revoke":
                 uvloop.run(api_keys.revoke_key(settings, arguments.key_id))
+            case "images", "ls":
+                uvloop.run(images.list_images(settings))
+            case "images", "pull":
+                uvloop.run(images.pull_images(settings, arguments.references))
+            case "images", "prune":
+                uvloop.run(images.prune_images(settings))
     except (StartupError, SandkeeperError, OSError) as error:
         sys.exit(f"sandkeeper-server: {error}")
     except KeyboardInterrupt:
@@ -96,6 +102,13 @@ def _parser() -> argparse.ArgumentParser:
     create.add_argument("--role", type=Role, choices=list(Role), default=Role.FULL, help="[default: full]")
     add(keys, "list", "List the keys.")
     add(keys, "revoke", "Revoke a key, and end its open calls.").add_argument("key_id")
+    store = add(commands, "images", "List, pull and prune the local provider's images.").add_subparsers(
+        dest="action", required=True
+    )
+    add(store, "ls", "List the images.")
+    pull = add(store, "pull", "Pull images, or bring their tags up to date.")
+    pull.add_argument("references", nargs="+", metavar="IMAGE")
+    add(store, "prune", "Remove every image that no sandbox or snapshot uses.")
     tls = add(commands, "certificate", "Make a self-signed TLS certificate.")
     tls.add_argument("hosts", nargs="+", metavar="HOST", help="A name or an address that clients connect to.")
     tls.add_argument("--directory", type=Path, default=Path(), help="Where to write it. [default: .]")
@@ -119,7 +132,7 @@ async def _serve(settings: Settings) -> None:
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             loop.add_signal_handler(number, stop.set)
     if settings.ephemeral:
-        settings = _with_private_data(settings)
+        settings = _with_private_data(settings).for_own_user()
         threading.Thread(target=_stop_when_stdin_closes, args=(loop, stop), daemon=True).start()
     async with serving(settings, Clock()) as listener:
         with suppress(BrokenPipeError):

@@ -16,6 +16,7 @@ from sandkeeper_server.gateway.settings import EgressSettings, GatewaySettings
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.observability.telemetry import TelemetrySettings
 from sandkeeper_server.providers.contract import ProviderPlugin
+from sandkeeper_server.providers.images.settings import ImageSettings
 from sandkeeper_server.store.settings import StoreSettings
 from sandkeeper_server.units import PositiveSeconds, SettingsGroup
 
@@ -37,6 +38,7 @@ class ServerSettings(SettingsGroup):
 
 # Pydantic lists the fields of the last base first.
 class Settings(
+    ImageSettings,
     TelemetrySettings,
     EgressSettings,
     GatewaySettings,

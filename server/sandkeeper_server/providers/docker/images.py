@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from aiodocker import DockerError
@@ -15,9 +14,8 @@ from sandkeeper_server.providers.docker.containers import scratch_container
 from sandkeeper_server.providers.docker.engine import NOT_FOUND, Engine, classified, tolerating
 from sandkeeper_server.providers.docker.names import DEFAULTS_LABEL, DEPLOYMENT_LABEL, Names
 from sandkeeper_server.providers.images import logins, references
+from sandkeeper_server.providers.images.shared_pulls import Report, SharedPulls
 from sandkeeper_server.tasks import OwnedTasks
-
-Report = Callable[[str], None]
 
 _REFUSALS = (401, 403, NOT_FOUND)
 _RETRY_PAUSES = (0.25, 1.0)
@@ -45,36 +43,15 @@ class Image:
     defaults: ImageDefaults
 
 
-@dataclass
-class _Fetch:
-    deadline: Deadline
-    listeners: list[Report] = field(default_factory=list)
-    task: asyncio.Task[Image] = field(init=False)
-
-    def report(self, line: str) -> None:
-        for listener in self.listeners:
-            listener(line)
-
-
 class Images:
     def __init__(self, engine: Engine, names: Names, tasks: OwnedTasks) -> None:
         self._engine = engine
         self._names = names
-        self._tasks = tasks
-        self._fetches: dict[str, _Fetch] = {}
+        self._pulls: SharedPulls[Image] = SharedPulls(tasks)
         self._flattening = asyncio.Lock()
 
     async def get(self, reference: str, deadline: Deadline, report: Report = lambda _: None) -> Image:
-        """Callers share one pull. It runs until the first caller's deadline, even if that caller leaves."""
-        fetch = self._fetches.get(reference)
-        if fetch is None:
-            fetch = self._fetches[reference] = _Fetch(Deadline(deadline.expires_at))
-            fetch.task = self._tasks.spawn(self._fetch(reference, fetch), f"fetch of {reference}")
-        fetch.listeners.append(report)
-        try:
-            return await deadline.wait_for(fetch.task, fetch.deadline)
-        finally:
-            fetch.listeners.remove(report)
+        return await self._pulls.join(reference, lambda tell: self._fetch(reference, tell), deadline, report)
 
     async def of_snapshot(self, reference: str) -> Image:
         found = await self._inspect(reference)
@@ -84,24 +61,20 @@ class Images:
             )
         return Image(found["Id"], ImageDefaults(**json.loads(found["Config"]["Labels"][DEFAULTS_LABEL])))
 
-    async def _fetch(self, reference: str, fetch: _Fetch) -> Image:
-        try:
-            with classified():
-                async with fetch.deadline.phase("image"):
-                    found = await self._inspect(reference)
-                    if found is None:
-                        await self._pull(reference, fetch.report)
-                        found = await self._inspect(reference)
-                    config = (found or {}).get("Config") or {}
-                    # A snapshot holds one tenant's files, so it must not be usable as an image.
-                    if found is None or DEPLOYMENT_LABEL in (config.get("Labels") or {}):
-                        raise references.not_found(reference, "no such image")
-                    image = found["Id"]
-                    if config.get("Volumes"):
-                        image = await self._without_volumes(image, fetch.report)
-                    return Image(image, ImageDefaults.of(config))
-        finally:
-            del self._fetches[reference]
+    async def _fetch(self, reference: str, report: Report) -> Image:
+        with classified():
+            found = await self._inspect(reference)
+            if found is None:
+                await self._pull(reference, report)
+                found = await self._inspect(reference)
+            config = (found or {}).get("Config") or {}
+            # A snapshot holds one tenant's files, so it must not be usable as an image.
+            if found is None or DEPLOYMENT_LABEL in (config.get("Labels") or {}):
+                raise references.not_found(reference, "no such image")
+            image = found["Id"]
+            if config.get("Volumes"):
+                image = await self._without_volumes(image, report)
+            return Image(image, ImageDefaults.of(config))
 
     async def _inspect(self, reference: str) -> dict[str, Any] | None:
         with tolerating(NOT_FOUND):

@@ -1,12 +1,15 @@
 """The names of images, as `docker pull` reads them: [REGISTRY/]REPOSITORY[:TAG][@DIGEST]."""
 
 import re
+from dataclasses import dataclass
+from typing import Self
 
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.contract import ProviderError
 
 DOCKER_HUB = "docker.io"
 
+_DOCKER_HUB_HOST = "registry-1.docker.io"
 _COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::[0-9]+)?"
 _REFERENCE = re.compile(
@@ -23,9 +26,39 @@ def is_reference(text: str) -> bool:
 
 def check(image: str) -> None:
     """Refuse a `spec.image` that is neither empty nor a reference."""
-    if image and not is_reference(image):
-        message = "spec.image: expected a lower-case image reference, such as debian:12-slim"
-        raise ProviderError(Reason.INVALID_ARGUMENT, message, metadata={"field": "spec.image"})
+    if image:
+        Reference.parse(image)
+
+
+@dataclass(frozen=True)
+class Reference:
+    registry: str
+    repository: str
+    tag: str
+    digest: str
+    """If there is one, the tag is ignored."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not is_reference(text):
+            message = "spec.image: expected a lower-case image reference, such as debian:12-slim"
+            raise ProviderError(Reason.INVALID_ARGUMENT, message, metadata={"field": "spec.image"})
+        address, _, rest = qualified(text).partition("/")
+        name, _, digest = rest.partition("@")
+        repository, _, tag = name.partition(":")
+        registry = registry_name(address)
+        if registry == DOCKER_HUB and "/" not in repository:
+            repository = f"library/{repository}"
+        return cls(registry, repository, tag or "latest", digest)
+
+    @property
+    def host(self) -> str:
+        """Where the registry is served, with its port if it has one."""
+        return _DOCKER_HUB_HOST if self.registry == DOCKER_HUB else self.registry
+
+    def __str__(self) -> str:
+        """The same for every spelling of the reference."""
+        return f"{self.registry}/{self.repository}" + (f"@{self.digest}" if self.digest else f":{self.tag}")
 
 
 def qualified(reference: str) -> str:
@@ -39,7 +72,7 @@ def qualified(reference: str) -> str:
 def registry_name(address: str) -> str:
     """The registry of a qualified reference or a URL, in one spelling."""
     host = address.split("://")[-1].partition("/")[0].lower()
-    return DOCKER_HUB if host in ("index.docker.io", "registry-1.docker.io") else host
+    return DOCKER_HUB if host in ("index.docker.io", _DOCKER_HUB_HOST) else host
 
 
 def not_found(reference: str, cause: str) -> ProviderError:

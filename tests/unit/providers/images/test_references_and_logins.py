@@ -56,3 +56,18 @@ async def test_a_broken_file_is_named_but_not_quoted(configure):
     with pytest.raises(ProviderError, match=r"config\.json") as caught:
         await logins.credentials("debian")
     assert "hunter2" not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("text", "host", "full"),
+    [
+        ("debian", "registry-1.docker.io", "docker.io/library/debian:latest"),
+        ("index.docker.io/debian:12", "registry-1.docker.io", "docker.io/library/debian:12"),
+        ("team/tool", "registry-1.docker.io", "docker.io/team/tool:latest"),
+        ("Host.test:5000/a:b", "host.test:5000", "host.test:5000/a:b"),
+        ("localhost/a:b@sha256:" + "0" * 64, "localhost", "localhost/a@sha256:" + "0" * 64),
+    ],
+)
+def test_references_are_completed_as_docker_completes_them(text, host, full):
+    reference = references.Reference.parse(text)
+    assert (reference.host, str(reference)) == (host, full)
