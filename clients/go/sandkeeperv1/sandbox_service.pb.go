@@ -518,8 +518,8 @@ type StartSandboxRequest struct {
 	NoWait bool `protobuf:"varint,2,opt,name=no_wait,json=noWait,proto3" json:"no_wait,omitempty"`
 	// If its latest files are lost, start with older ones, or none, rather than fail with FILES_LOST.
 	AllowRollback bool `protobuf:"varint,3,opt,name=allow_rollback,json=allowRollback,proto3" json:"allow_rollback,omitempty"`
-	// Start it as a command would, with the reason `woken`. For a client that needs the instance's id before it
-	// sends a command. It has no effect together with `no_wait`.
+	// Journal the start with the reason `woken`, not `requested`. For a client that needs the instance's id before
+	// it sends a command. It has no effect together with `no_wait`.
 	Wake          bool `protobuf:"varint,4,opt,name=wake,proto3" json:"wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

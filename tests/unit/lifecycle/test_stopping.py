@@ -108,6 +108,20 @@ async def test_files_that_a_provider_no_longer_has_are_lost_not_replaced(world):
 
 
 @simulated
+async def test_the_start_before_an_sdk_command_looks_again_for_missing_files(world):
+    await world.create()
+    await world.write("a")
+    await world.call("stop")
+    kept, world.local.kept = world.local.kept, {}
+    with refused("FILES_LOST"):
+        await world.call("start", wake=True)
+    world.local.kept = kept
+    await world.call("start", wake=True)
+    assert await world.write("b") == ["a", "b"]
+    assert world.events()[-2:] == ["failed files_lost", "started woken"]
+
+
+@simulated
 async def test_saved_files_expire_when_the_provider_says(world):
     world.cloud.retention = 1000
     await world.create(provider="cloud")

@@ -363,8 +363,8 @@ class StartSandboxRequest(_message.Message):
     allow_rollback: _builtins.bool
     """If its latest files are lost, start with older ones, or none, rather than fail with FILES_LOST."""
     wake: _builtins.bool
-    """Start it as a command would, with the reason `woken`. For a client that needs the instance's id before it
-    sends a command. It has no effect together with `no_wait`.
+    """Journal the start with the reason `woken`, not `requested`. For a client that needs the instance's id before
+    it sends a command. It has no effect together with `no_wait`.
     """
     def __init__(
         self,

@@ -107,7 +107,9 @@ class Access:
         self, record: SandboxRecord, deadline: Deadline, *, no_wait: bool, allow_rollback: bool, wake: bool
     ) -> SandboxRecord:
         reason = EventReason.WOKEN if wake and not no_wait else EventReason.REQUESTED
-        request = partial(changes.request_start, reason=reason, allow_rollback=allow_rollback)
+        request = partial(
+            changes.request_start, reason=reason, allow_rollback=allow_rollback, look_again=True
+        )
         if no_wait:
             return await self._ledger.revise(record, request, deadline)
         try:

@@ -134,12 +134,17 @@ def restart_idle_timer(record: SandboxRecord, ctx: ChangeContext) -> SandboxReco
 
 
 def request_start(
-    record: SandboxRecord, ctx: ChangeContext, reason: EventReason, *, allow_rollback: bool = False
+    record: SandboxRecord,
+    ctx: ChangeContext,
+    reason: EventReason,
+    *,
+    allow_rollback: bool = False,
+    look_again: bool = False,
 ) -> Change | None:
     """Raises if the sandbox may not start."""
     asked = reason is EventReason.REQUESTED
     match decisions.decide_spawn(
-        record, ctx.settings, ctx.now, allow_rollback=allow_rollback, look_again=asked
+        record, ctx.settings, ctx.now, allow_rollback=allow_rollback, look_again=look_again or asked
     ):
         case Spawn.USE | Spawn.JOIN:
             return None

@@ -300,8 +300,8 @@ export type StartSandboxRequest = Message<"sandkeeper.v1.StartSandboxRequest"> &
   allowRollback: boolean;
 
   /**
-   * Start it as a command would, with the reason `woken`. For a client that needs the instance's id before it
-   * sends a command. It has no effect together with `no_wait`.
+   * Journal the start with the reason `woken`, not `requested`. For a client that needs the instance's id before
+   * it sends a command. It has no effect together with `no_wait`.
    *
    * @generated from field: bool wake = 4;
    */
