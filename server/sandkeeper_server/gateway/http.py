@@ -1,6 +1,7 @@
 """HTTP/1 over an `End`, parsed by h11. The egress proxy and the port gateway share it."""
 
 from collections.abc import Iterable
+from email.utils import formatdate
 from typing import Any
 
 import h11
@@ -33,6 +34,10 @@ class HttpConnection:
         """Stop parsing. The result reads on from the end of the last event."""
         self._end.unread(self.state.trailing_data[0])
         return self._end
+
+
+def date_header() -> tuple[bytes, bytes]:
+    return b"Date", formatdate(usegmt=True).encode()
 
 
 def without(names: Iterable[bytes], headers: Headers) -> Headers:

@@ -5,6 +5,7 @@ import random
 import socket
 from contextlib import closing
 from datetime import timedelta
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 import aiohttp
@@ -94,6 +95,19 @@ async def test_an_answer_arrives_as_it_was_sent(web, url):
     async with web.get(f"{url}/zipped") as response:
         assert gzip.decompress(await response.read()) == b"text"
         assert response.headers["Content-Type"] == "application/octet-stream"
+
+
+async def test_an_answer_keeps_its_date_or_gets_one(web, url):
+    async def dates(address):
+        async with web.get(address) as response:
+            return [parsedate_to_datetime(date).year for date in response.headers.getall("Date")]
+
+    undated = b"HTTP/1.1 204 No Content\r\n\r\n"
+    dated = b"HTTP/1.1 204 No Content\r\nDate: Sat, 01 Jan 2000 00:00:00 GMT\r\n\r\n"
+    assert await dates(f"{url}/raw/{dated.hex()}") == [2000]
+    for address in (f"{url}/raw/{undated.hex()}", URL(url).with_host("unknown.localhost")):
+        (year,) = await dates(address)
+        assert year > 2000
 
 
 @pytest.mark.parametrize("options", [{}, {"chunked": True}, {"expect100": True}])

@@ -43,7 +43,7 @@ def test_any_text_fills_one_cell_with_nothing_that_a_terminal_obeys(text):
 
 
 def test_markup_and_escapes_are_shown_as_text():
-    assert display.printable("[red]é\x1b]0;x\x07\x9b\u202e") == r"[red]é\x1b]0;x\x07\x9b\u202e"
+    assert display.inert("[red]é\x1b]0;x\x07\x9b\u202e") == r"[red]é\x1b]0;x\x07\x9b\u202e"
 
 
 @pytest.mark.parametrize(("text", "warned"), [("2g", True), ("2 GB", True), ("2GiB", False), ("2Gi", False)])

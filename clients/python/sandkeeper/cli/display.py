@@ -19,7 +19,7 @@ T = TypeVar("T")
 Columns = Mapping[str, Callable[[T], object]]
 
 
-def printable(value: object) -> str:
+def inert(value: object) -> str:
     """The value on one line, with control characters escaped so that a terminal does not act on them."""
     text = str(value)
     if text.isprintable():
@@ -28,11 +28,11 @@ def printable(value: object) -> str:
 
 
 def say(*parts: object) -> None:
-    print(*map(printable, parts), flush=True)
+    print(*map(inert, parts), flush=True)
 
 
 def complain(problem: object) -> None:
-    print("sandkeeper:", printable(" ".join(str(problem).split())), file=sys.stderr, flush=True)
+    print("sandkeeper:", inert(" ".join(str(problem).split())), file=sys.stderr, flush=True)
 
 
 def print_json(value: object, *, indent: int | None = 2) -> None:
@@ -61,7 +61,7 @@ def table(records: Iterable[T], columns: Columns[T]) -> str:
 
 def aligned(rows: Sequence[Sequence[object]]) -> str:
     """Nothing is cut or wrapped, so that ids can be copied and lines can be searched."""
-    cells = [["-" if value is None or value == "" else printable(value) for value in row] for row in rows]
+    cells = [["-" if value is None or value == "" else inert(value) for value in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     lines = (
         "   ".join(text + " " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import h11
 
 from sandkeeper_server.errors import SandkeeperError
-from sandkeeper_server.gateway.http import Headers, HttpConnection, without
+from sandkeeper_server.gateway.http import Headers, HttpConnection, date_header, without
 from sandkeeper_server.gateway.splice import End, splice
 
 MAX_HEAD_BYTES = 256 * 1024
@@ -125,6 +125,8 @@ def _request_head(visit: Visit) -> h11.Request:
 def _response_head(visit: Visit, answer: h11.Response) -> h11.Response:
     check_head(answer)
     headers = _end_to_end(answer)
+    if not (_header(answer, b"date") or visit.wants_websocket):
+        headers.append(date_header())  # Caches need one, so RFC 9110 has a proxy add it.
     empty = answer.status_code in (204, 304) or _header(answer, b"content-length") == b"0"
     if not (_header(answer, b"content-type") or empty or visit.wants_websocket):
         headers.append((b"Content-Type", b"application/octet-stream"))

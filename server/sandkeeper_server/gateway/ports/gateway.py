@@ -14,7 +14,7 @@ import h11
 
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Code, Reason, SandkeeperError
-from sandkeeper_server.gateway.http import HttpConnection
+from sandkeeper_server.gateway.http import HttpConnection, date_header
 from sandkeeper_server.gateway.ports.forwarding import BROKEN, MAX_HEAD_BYTES, Visit, check_head, forward
 from sandkeeper_server.gateway.ports.urls import PortUrls
 from sandkeeper_server.gateway.settings import GatewaySettings
@@ -34,7 +34,8 @@ class _ErrorPage(Exception):
 
     def __init__(self, status: HTTPStatus, explanation: str, retry_after: float | None = None) -> None:
         self.status, self.body = status, f"Sandkeeper: {explanation}\n".encode()
-        self.headers = [
+        self.headers: list[tuple[bytes, bytes] | tuple[str, str]] = [
+            date_header(),
             ("Content-Type", "text/plain; charset=utf-8"),
             ("Content-Length", str(len(self.body))),
             ("Cache-Control", "no-store"),
