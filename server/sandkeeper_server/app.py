@@ -77,7 +77,7 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Listener]:
                 clock=clock,
                 data_dir=data_dir,
                 address=settings.advertise_address or listener.address,
-                serve_egress=egress.attend,
+                serve_egress=egress.serve,
             )
         )
         gateway = PortGateway(settings, gateway_socket, manager)

@@ -11,7 +11,8 @@ from sandkeeper_guest import frames
 from sandkeeper_guest.protocol.values import Count, Time
 from sandkeeper_server.link.replies import LinkLost, Reply, parse
 
-_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,63}$")]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,63}$")]
+"""An id or a key in a record. Unlike an `Id`, it may be empty."""
 _MAX_NOTICE_BYTES = 16 << 10
 
 
@@ -27,8 +28,8 @@ class Notice(Reply):
     position: Count
     kind: NoticeKind
     time: Time
-    trace_id: _Name = ""
-    instance_id: _Name
+    trace_id: Name = ""
+    instance_id: Name
     """The instance it happened in, which is an earlier one if that ended before it was acknowledged."""
     data: dict[str, Any]
     """Unchecked: `parse` it. It is a `Health` for HEALTH_CHANGED and a `MainExit` for MAIN_EXITED."""
@@ -56,7 +57,7 @@ class _LogRecord(Reply):
     time: Time
     source: LogSource
     stream: Literal["stdout", "stderr"]
-    command_id: _Name
+    command_id: Name
 
 
 def notices(batch: bytes, after: int) -> Iterator[Notice]:

@@ -28,37 +28,28 @@ _LOOKUPS_PER_SANDBOX = 4
 class EgressProxy:
     def __init__(self, settings: EgressSettings, dialer: Dialer) -> None:
         self._dialer = dialer
-        self._slots = asyncio.Semaphore(settings.egress_max_connections)
+        self._server_slots = asyncio.Semaphore(settings.egress_max_connections)
 
-    async def attend(self, guest: Guest, network: Network) -> None:
+    async def serve(self, guest: Guest, network: Network) -> None:
         """Serve one instance under one policy. Cancelling it closes the instance's connections."""
-        await _SandboxEgress(guest, network, self._dialer, self._slots).run()
-
-
-class _SandboxEgress:
-    def __init__(
-        self, guest: Guest, network: Network, dialer: Dialer, server_slots: asyncio.Semaphore
-    ) -> None:
-        self._guest = guest
-        self._network = network
-        self._dialer = dialer
-        self._server_slots = server_slots
-        self._lookups = asyncio.Semaphore(_LOOKUPS_PER_SANDBOX)
-
-    async def run(self) -> None:
+        lookups = asyncio.Semaphore(_LOOKUPS_PER_SANDBOX)
         connections, slots = OwnedTasks(), asyncio.Semaphore(MAX_TUNNELS)
         try:
             while True:
                 # Past the limit, programs wait in the listener's backlog, inside the sandbox.
                 await slots.acquire()
-                tunnel = await accept_connection(self._guest.link)
-                served = connections.spawn(self._serve(tunnel), "egress connection")
+                tunnel = await accept_connection(guest.link)
+                served = connections.spawn(
+                    self._serve_connection(tunnel, guest, network, lookups), "egress connection"
+                )
                 served.add_done_callback(lambda _, tunnel=tunnel: tunnel.close())  # type: ignore[misc]
                 served.add_done_callback(lambda _: slots.release())
         finally:
             await connections.close()
 
-    async def _serve(self, tunnel: Tunnel) -> None:
+    async def _serve_connection(
+        self, tunnel: Tunnel, guest: Guest, network: Network, lookups: asyncio.Semaphore
+    ) -> None:
         with suppress(OSError, SandkeeperError):
             async with asyncio.timeout(_STEP_SECONDS):
                 handshake = await Handshake.begin(tunnel)
@@ -67,29 +58,29 @@ class _SandboxEgress:
                 async with asyncio.timeout(_STEP_SECONDS):
                     host, port = await handshake.destination()
                 subject = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-                await self._carry(handshake, host, port)
+                # Checked before the lookup, because a DNS query for a made-up name can itself leak data.
+                if not allows(network, host):
+                    raise Refused(Refusal.FORBIDDEN, "the host is not in the sandbox's network.allowed_hosts")
+                await self._carry(handshake, host, port, lookups)
             except Refused as refused:
                 verb = "cannot reach" if refused.refusal is Refusal.UNREACHABLE else "refused"
                 line = f"egress: {verb} {subject}: {refused}"
                 async with asyncio.timeout(_STEP_SECONDS):
-                    await self._guest.append_log(line, Deadline.after(_STEP_SECONDS))
+                    await guest.append_log(line, Deadline.after(_STEP_SECONDS))
                     await handshake.refuse(refused.refusal, line)
             await tunnel.finish(Deadline.after(_STEP_SECONDS))
 
-    async def _carry(self, handshake: Handshake, host: str, port: int) -> None:
-        # Checked before the lookup, because a DNS query for a made-up name can itself leak data.
-        if not allows(self._network, host):
-            raise Refused(Refusal.FORBIDDEN, "the host is not in the sandbox's network.allowed_hosts")
+    async def _carry(self, handshake: Handshake, host: str, port: int, lookups: asyncio.Semaphore) -> None:
         if self._server_slots.locked():
             raise Refused(Refusal.OVERLOADED, "the server has egress_max_connections open; try again later")
         async with self._server_slots:
-            with closing(await self._dial(host, port)) as remote:
+            with closing(await self._dial(host, port, lookups)) as remote:
                 await splice(handshake.client, await handshake.grant(remote))
 
-    async def _dial(self, host: str, port: int) -> SocketEnd:
+    async def _dial(self, host: str, port: int, lookups: asyncio.Semaphore) -> SocketEnd:
         try:
             async with asyncio.timeout(_STEP_SECONDS):
-                async with self._lookups:
+                async with lookups:
                     addresses = await self._dialer.resolve(host, port)
                 return await self._dialer.connect(addresses)
         except TimeoutError:

@@ -20,7 +20,7 @@ from sandkeeper_server.lifecycle.rules import changes
 from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.link.replies import LinkLost, Reply, parse
-from sandkeeper_server.link.reports import Notice, NoticeKind
+from sandkeeper_server.link.reports import Name, Notice, NoticeKind
 from sandkeeper_server.store.database import STORE_SECONDS
 from sandkeeper_server.store.event_model import EventData, EventReason, EventType, NewEvent
 from sandkeeper_server.store.records import SandboxRecord, State
@@ -33,13 +33,11 @@ _EVENT_TYPES = {
 _PER_COMMIT = 100
 _BEFORE_REMOVAL_SECONDS = 5
 
-_Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,63}$")]
-
 
 class _Subject(Reply):
-    session_id: _Id = ""
-    command_id: _Id = ""
-    result: dict[_Id, Annotated[str, Field(max_length=1024)] | bool | int | float | None] | None = None
+    session_id: Name = ""
+    command_id: Name = ""
+    result: dict[Name, Annotated[str, Field(max_length=1024)] | bool | int | float | None] | None = None
 
 
 @dataclass
