@@ -7,6 +7,7 @@ import stat
 
 from sandkeeper_guest import jsontext
 from sandkeeper_guest.files.names import to_text
+from sandkeeper_guest.files.trees import Closing
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,8 +23,8 @@ def describe(path: str, *, follow: bool = False) -> FileRow:
 
 def list_directory(path: str, after: str, limit: int) -> FilePage:
     """The entries that follow the name `after` in name order, and the `after` of the next page, if any."""
-    directory, parent = os.open(path, os.O_RDONLY | os.O_DIRECTORY), _tidy(path)
-    try:
+    parent = _tidy(path)
+    with Closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as directory:
         names = _first_names(directory, after, limit + 1)
         entries: list[FileRow] = []
         size = 0
@@ -36,8 +37,6 @@ def list_directory(path: str, after: str, limit: int) -> FilePage:
                 continue
             size += len(jsontext.dumps(entries[-1]))
         return entries, ""
-    finally:
-        os.close(directory)
 
 
 def _tidy(path: str) -> str:

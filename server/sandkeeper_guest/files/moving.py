@@ -6,7 +6,7 @@ import stat
 
 from sandkeeper_guest.files.drafts import temporary_name
 from sandkeeper_guest.files.failures import FileFailure
-from sandkeeper_guest.files.trees import Directory, make_directories, own_entry, remove
+from sandkeeper_guest.files.trees import make_directories, open_directory, own_entry, remove
 
 
 def move(source: str, destination: str, *, overwrite: bool) -> None:
@@ -53,7 +53,7 @@ def _copy(source: str, status: os.stat_result, parent: str, name: str) -> None:
     temporary = temporary_name()
     copy = os.path.join(parent, temporary)
     try:
-        with Directory(parent) as directory:
+        with open_directory(parent) as directory:
             extraction = Extraction(directory, parent)
             for entry, content in member_at(source, None, status, temporary):
                 extraction.add(entry, content)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from sandkeeper_guest.files.failures import FileFailure
 from sandkeeper_guest.files.reading import chunks, open_regular, require_regular
-from sandkeeper_guest.files.trees import Walk
+from sandkeeper_guest.files.trees import Closing, Walk
 
 Member = tuple[tarfile.TarInfo, Iterable[bytes]]
 """An entry and its content, which must be read before the next member is asked for."""
@@ -65,12 +65,9 @@ def member_at(
     if not entry.isreg():
         yield entry, ()
         return
-    descriptor = open_regular(path, os.O_RDONLY | (0 if follow else os.O_NOFOLLOW), directory)
-    try:
+    with Closing(open_regular(path, os.O_RDONLY | (0 if follow else os.O_NOFOLLOW), directory)) as descriptor:
         entry.size = os.fstat(descriptor).st_size
         yield entry, _content(descriptor, entry)
-    finally:
-        os.close(descriptor)
 
 
 def _content(descriptor: int, entry: tarfile.TarInfo) -> Iterator[bytes]:

@@ -12,17 +12,22 @@ if TYPE_CHECKING:
 _READ_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class Directory:
-    """A descriptor to resolve names against. It needs no permission to read the directory."""
+class Closing:
+    """Closes a descriptor at the end of a `with` block."""
 
-    def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_PATH | os.O_DIRECTORY)
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
 
     def __enter__(self) -> int:
         return self._descriptor
 
     def __exit__(self, *_: object) -> None:
         os.close(self._descriptor)
+
+
+def open_directory(path: str) -> Closing:
+    """A descriptor to resolve names against. It needs no permission to read the directory."""
+    return Closing(os.open(path, os.O_PATH | os.O_DIRECTORY))
 
 
 def nearest_existing(path: str) -> str:

@@ -14,7 +14,7 @@ from sandkeeper_guest.files.drafts import SPARE_DIRECTORY, Draft, replace, write
 from sandkeeper_guest.files.failures import FileFailure
 from sandkeeper_guest.files.packing import Member
 from sandkeeper_guest.files.reading import location
-from sandkeeper_guest.files.trees import Directory, make_directories, nearest_existing
+from sandkeeper_guest.files.trees import Closing, make_directories, nearest_existing, open_directory
 from sandkeeper_guest.frames import CHUNK_BYTES
 
 _MAX_HEADER_BYTES = 1024 * 1024
@@ -33,7 +33,7 @@ def unpack(target: str, data: Iterable[bytes]) -> int:
     """Returns the number of entries."""
     nearest = nearest_existing(target + "/")
     with (
-        Directory(nearest if os.access(nearest, os.W_OK) else SPARE_DIRECTORY) as directory,
+        open_directory(nearest if os.access(nearest, os.W_OK) else SPARE_DIRECTORY) as directory,
         Draft(directory, 0o600) as received,
     ):
         for chunk in data:
@@ -43,7 +43,7 @@ def unpack(target: str, data: Iterable[bytes]) -> int:
             _check(entry)
             count += 1
         make_directories(target)
-        with Directory(target) as root:
+        with open_directory(target) as root:
             extraction = Extraction(root, target)
             try:
                 for entry, content in _members(received.descriptor):
@@ -148,44 +148,32 @@ class Extraction:
                 else:
                     self._make_writable(entry, parts)
                 return
-            directory = self._reach(entry, parts[:-1])
-            try:
+            with Closing(self._reach(entry, parts[:-1])) as directory:
                 self._place(entry, content, directory, parts[-1])
-            finally:
-                os.close(directory)
         except OSError as error:
             raise FileFailure.of(error, os.path.join(self._target, *parts)) from None
 
     def _make_writable(self, entry: tarfile.TarInfo, parts: _Parts) -> None:
         """An earlier upload of the same archive may have left the directory read-only."""
-        directory = self._reach(entry, parts)
-        try:
+        with Closing(self._reach(entry, parts)) as directory:
             status = os.fstat(directory)
             if status.st_uid == os.geteuid() and status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
                 os.chmod(f"/proc/self/fd/{directory}", status.st_mode | stat.S_IRWXU)
                 self._read_only.append((parts, status.st_mode))
-        finally:
-            os.close(directory)
 
     def restore_read_only(self) -> None:
         for parts, mode in reversed(self._read_only):
-            directory = self._reach(tarfile.TarInfo("/".join(parts)), parts)
-            try:
+            with Closing(self._reach(tarfile.TarInfo("/".join(parts)), parts)) as directory:
                 os.chmod(f"/proc/self/fd/{directory}", mode)
-            finally:
-                os.close(directory)
 
     def finish(self) -> None:
         for parts, attributes in reversed(self._made.items()):
             if attributes is None:
                 continue
-            directory = self._reach(tarfile.TarInfo("/".join(parts)), parts)
-            try:
+            with Closing(self._reach(tarfile.TarInfo("/".join(parts)), parts)) as directory:
                 mode, time = attributes
                 os.utime(".", (time, time), dir_fd=directory)
                 os.chmod(".", mode, dir_fd=directory)
-            finally:
-                os.close(directory)
 
     def _place(self, entry: tarfile.TarInfo, content: Iterable[bytes], directory: int, name: str) -> None:
         mode, times = entry.mode & 0o777, (entry.mtime, entry.mtime)
@@ -225,16 +213,13 @@ class Extraction:
         """Open the directory, making what is missing of it."""
         directory = os.dup(self._root)
         for depth, name in enumerate(parts, 1):
-            parent = directory
-            try:
+            with Closing(directory) as parent:
                 if self._make(parent, name):
                     self._made[parts[:depth]] = None
                 if stat.S_ISLNK(os.lstat(name, dir_fd=parent).st_mode):
                     directory = self._follow(entry, parent, name)
                 else:
                     directory = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-            finally:
-                os.close(parent)
         return directory
 
     @staticmethod

@@ -12,7 +12,7 @@ import stat
 from sandkeeper_guest.files.drafts import SPARE_DIRECTORY, Draft, write_all
 from sandkeeper_guest.files.failures import FileFailure
 from sandkeeper_guest.files.reading import chunks, open_regular, require_regular
-from sandkeeper_guest.files.trees import Directory, make_directories, nearest_existing
+from sandkeeper_guest.files.trees import Closing, make_directories, nearest_existing, open_directory
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def write_file(path: str, content: "Iterable[bytes]", mode: int | None) -> None:
 def _create(path: str, content: "Iterable[bytes]", mode: int | None) -> None:
     parent, name = os.path.split(path)
     with (
-        Directory(nearest_existing(parent)) as nearest,
+        open_directory(nearest_existing(parent)) as nearest,
         Draft(nearest, 0o666 if mode is None else 0o600) as draft,
     ):
         longest = os.fpathconf(draft.descriptor, "PC_NAME_MAX")
@@ -51,7 +51,7 @@ def _create(path: str, content: "Iterable[bytes]", mode: int | None) -> None:
         if mode is not None:
             os.fchmod(draft.descriptor, mode)
         make_directories(parent)
-        with Directory(parent) as directory:
+        with open_directory(parent) as directory:
             draft.publish(directory, name)
 
 
@@ -59,7 +59,7 @@ def _overwrite(path: str, content: "Iterable[bytes]", mode: int | None) -> None:
     parent, name = os.path.split(path)
     # Only the kernel makes files in /proc and /sys, whatever their directories' modes say to root.
     beside = os.access(parent, os.W_OK) and os.statvfs(parent).f_blocks > 0
-    with Directory(parent if beside else SPARE_DIRECTORY) as directory, Draft(directory, 0o600) as draft:
+    with open_directory(parent if beside else SPARE_DIRECTORY) as directory, Draft(directory, 0o600) as draft:
         for chunk in content:
             write_all(draft.descriptor, chunk)
         if beside and _take_on_attributes(draft.descriptor, path, mode):
@@ -104,8 +104,7 @@ def _extended_attributes(path: str) -> list[str]:
 
 
 def _copy_into(path: str, draft: int, mode: int | None) -> None:
-    descriptor = open_regular(path, os.O_WRONLY)
-    try:
+    with Closing(open_regular(path, os.O_WRONLY)) as descriptor:
         status, size = os.fstat(descriptor), os.fstat(draft).st_size
         on_disk = os.fstatvfs(descriptor).f_blocks > 0
         if on_disk and size:
@@ -121,8 +120,6 @@ def _copy_into(path: str, draft: int, mode: int | None) -> None:
             write_all(descriptor, chunk)
         if on_disk:
             os.ftruncate(descriptor, size)
-    finally:
-        os.close(descriptor)
 
 
 def _reserve(descriptor: int, size: int, old_size: int) -> None:
