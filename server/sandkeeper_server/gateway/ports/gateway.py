@@ -34,16 +34,16 @@ class _ErrorPage(Exception):
 
     def __init__(self, status: HTTPStatus, explanation: str, retry_after: float | None = None) -> None:
         self.status, self.body = status, f"Sandkeeper: {explanation}\n".encode()
-        self.headers: list[tuple[bytes, bytes] | tuple[str, str]] = [
+        self.headers = [
             date_header(),
-            ("Content-Type", "text/plain; charset=utf-8"),
-            ("Content-Length", str(len(self.body))),
-            ("Cache-Control", "no-store"),
-            ("X-Content-Type-Options", "nosniff"),
-            ("Connection", "close"),
+            (b"Content-Type", b"text/plain; charset=utf-8"),
+            (b"Content-Length", b"%d" % len(self.body)),
+            (b"Cache-Control", b"no-store"),
+            (b"X-Content-Type-Options", b"nosniff"),
+            (b"Connection", b"close"),
         ]
         if retry_after is not None:
-            self.headers.append(("Retry-After", str(max(1, round(retry_after)))))
+            self.headers.append((b"Retry-After", b"%d" % max(1, round(retry_after))))
 
 
 class _VisitorProtocol(asyncio.StreamReaderProtocol):
