@@ -23,7 +23,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from sandkeeper_server.providers.id_map import IdMap
 
@@ -127,6 +127,9 @@ class StoreDirectory:
         with suppress(FileNotFoundError):
             return os.readlink(self._hold(holder))
         return None
+
+    def holders(self) -> list[str]:
+        return sorted(map(unquote, os.listdir(self._holds)))
 
     def release(self, holder: str) -> None:
         if digest := self.held_by(holder):

@@ -101,6 +101,10 @@ class ImageStore:
         """The digest that the holder has."""
         return self._directory.held_by(holder)
 
+    def holders(self) -> list[str]:
+        """For releasing the holds of sandboxes that a crash left unfinished."""
+        return self._directory.holders()
+
     def release(self, holder: str) -> None:
         self._directory.release(holder)
 

@@ -19,6 +19,7 @@ from sandkeeper_server.providers.images.settings import ImageSettings
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_REDIRECTS = 10
+_MALFORMED = "the address of the registry, its token server or a redirect is malformed"
 _TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=60)
 _BUFFER_BYTES = 1 << 20
 
@@ -98,6 +99,10 @@ class Transport:
                 allow_redirects=False,
                 ssl=False if is_insecure else self._tls,
             )
+        except aiohttp.ClientSSLError:
+            raise  # It is a ValueError too.
+        except ValueError:
+            raise BadImage(_MALFORMED) from None
         except aiohttp.ClientConnectorError:
             # For a host with several addresses, aiohttp keeps only the text of their errors.
             if self._refused > refused and self._permitted == permitted:
@@ -124,7 +129,7 @@ def parse_url(text: str) -> URL:
         url = URL(text, encoded=True)
         _ = url.host, url.port
     except ValueError:
-        raise BadImage("the registry sent a malformed URL") from None
+        raise BadImage(_MALFORMED) from None
     return url
 
 

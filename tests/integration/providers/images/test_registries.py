@@ -128,7 +128,7 @@ async def test_tokens_are_got_with_a_password_an_identity_token_or_nothing(
 async def test_a_private_address_is_not_dialled(open_store, stand_in, host):
     address, requests = await stand_in()
 
-    with pytest.raises(ProviderError, match=r"registry_allowed_networks|InvalidUrl"):
+    with pytest.raises(ProviderError, match=r"registry_allowed_networks|malformed"):
         await open_store(registry_allowed_networks=[]).pull(
             f"{address.replace('127.0.0.1', host)}/large", patience()
         )
@@ -179,6 +179,12 @@ async def test_a_login_does_not_follow_a_redirect(store, stand_in, log_in, is_pr
     assert len(requests) == (1 if is_prying else 3)
     assert not any("Authorization" in request.headers for request in requests)
     assert all(request.raw_path.endswith("?key=a%2Fb%3A") for request in requests)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1:99999", "[:::]:1", "127..0.1", "a" * 70 + ".localhost"])
+async def test_a_malformed_address_is_named_as_the_cause(store, host):
+    with refused("PROVIDER_FAILED", "address of the registry"):
+        await store.pull(f"{host}/image", patience())
 
 
 async def test_plain_http_is_only_for_insecure_registries(open_store, stand_in):

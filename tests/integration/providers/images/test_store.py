@@ -71,6 +71,7 @@ async def test_a_tag_moves_only_on_request_and_a_holder_keeps_its_digest(open_st
 
     store = open_store()
     store.release("sandbox/1")
+    assert store.holders() == ["snapshot/1"]
     assert await store.prune() == MIB
     assert store.get(store.held_by("snapshot/1")) == old
     assert (old.layers[0] / "a").exists()
