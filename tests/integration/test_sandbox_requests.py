@@ -107,6 +107,15 @@ def test_run_once_ends_its_script_as_bash_does(server, script):
     assert response.result.exit_code == plain.returncode
 
 
+@pytest.mark.parametrize(
+    ("script", "stdout", "exit_code"),
+    [("trap 'echo bye' EXIT; return 4; echo no", "bye\n", 4), ("sh -c 'kill $$'", "", 143)],
+)
+def test_run_once_takes_return_and_a_killed_program_as_a_session_does(server, script, stdout, exit_code):
+    response = server.sandboxes.RunOnce(pb.RunOnceRequest(command={"script": script}), timeout=PATIENCE)
+    assert (response.stdout.text, response.result.exit_code, response.result.signal) == (stdout, exit_code, 0)
+
+
 def test_run_once_writes_files_runs_and_leaves_nothing(start_server):
     server = start_server()
     request = pb.RunOnceRequest(

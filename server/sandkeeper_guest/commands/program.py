@@ -44,6 +44,8 @@ class Program:
         # Given a single command, `bash -c` replaces itself with it, so signals and the status pass directly.
         # Longer scripts are kept out of bash's arguments, where their own `pkill -f` would match them.
         lone = len(script) < 4 * KIB and len(script.translate(None, _COMPOUND_MARKS)) == len(script)
+        # With `own_shell`, a script ends as in a session: a child's signal becomes an exit code.
+        lone &= not self._request.op.own_shell
         restore = state.assignments(["BASH_ENV"], self._env) + state.script(omit=self._request.env)
         # Bash that starts in POSIX mode skips BASH_ENV, and so would run nothing.
         if (posix := self._env.pop("POSIXLY_CORRECT", None)) is not None:
@@ -54,6 +56,8 @@ class Program:
             "PWD": os.path.join(directory, self._request.op.cwd).rstrip("/"),
         }
         text = os.fsdecode(script) if lone else shell_text.EVALUATE_COPY
+        if self._request.op.own_shell and b"return" in script:
+            self._fds[4], text = memory_file(shell_text.SOURCED_FILE), shell_text.SOURCE_COPY
         await self._run([bash, "--norc", "-c", "--", text, "bash"], directory)
 
     async def _run(self, argv: Sequence[str], directory: str) -> None:

@@ -132,6 +132,8 @@ GIVE_UP = _bash(rb'~exit "$STATUS"') + b"\n"
 # For a bash that runs a single script, from a copy of the session's state.
 _SET_SCRIPT = _bash(rb"SCRIPT=%b")
 EVALUATE_COPY = _bash(rb'~eval -- "$SCRIPT"').decode()
+# `return` ends a script only in a file that is sourced. This one is read from descriptor 4.
+SOURCE_COPY, SOURCED_FILE = _bash(b"~. /dev/fd/4").decode(), b"exec 4<&-; " + EVALUATE_COPY.encode()
 
 
 class ShellText:
