@@ -13,7 +13,8 @@ from tests.harness.server import Backend, Server
 
 pytest_plugins = ["tests.harness.postgres", "tests.harness.registry"]
 
-PROVIDERS = ("local", "docker", "modal")
+PROVIDERS = ("local", "local_image", "docker", "modal")
+"""Each has a backend in `tests/harness`. What follows an underscore is a variant of that provider."""
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=["too_slow"]

@@ -28,6 +28,9 @@ def main() -> None:
 
         relay(options["--relay"], float(options["--silence"]) if "--silence" in options else None)
         return
+    if "--trial" in options:
+        _try_the_root()
+        return
     protect()
     defaults = _defaults(options, [value for name, value in pairs if name == "--env"])
     os.chdir("/")
@@ -42,6 +45,14 @@ def main() -> None:
         listener = _listen(options["--listen"])
     guest = Guest(defaults, run_directory, options.get("--state-directory", STATE_DIRECTORY))
     loop.run(links.serve(listener, lambda call: dispatch.handle(guest, call)))
+
+
+def _try_the_root() -> None:
+    """Some file systems take an overlay, and then cannot record that a directory was replaced."""
+    os.rmdir("/var/tmp")
+    os.mkdir("/var/tmp")
+    os.stat("/bin/sh")
+    os.write(1, b"passed")
 
 
 def _defaults(options: dict[str, str], assignments: list[str]) -> Defaults:

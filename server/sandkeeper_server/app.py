@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from sandkeeper_server.admin.images import remove_unused_images
 from sandkeeper_server.api.access import Keyring
 from sandkeeper_server.api.event_messages import EventEncoder
 from sandkeeper_server.api.events import EventServicer
@@ -60,6 +61,9 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Listener]:
         transport = GrpcTransport(listener)
         gateway_socket = stack.enter_context(urls.listen(settings, data_dir))
 
+        if settings.ephemeral:
+            # Layers can belong to a sandbox's ids, and would then outlast the removal of the data directory.
+            stack.push_async_callback(remove_unused_images, settings)
         providers = await _open_providers(stack, settings, database.deployment, data_dir, clock)
         encoder = EventEncoder(Cursors(database.deployment))
         webhooks = await stack.enter_async_context(

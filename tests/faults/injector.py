@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sandkeeper_server.providers.local import system_calls
+from sandkeeper_guest.runtime import libc
 from tests.faults.history import Fault
 
 KILL_SERVER = "kill server"
@@ -107,7 +107,7 @@ class FaultInjector:
                 label = f"-Xsandkeeper={sandbox.uid}/{sandbox.instance_id}".encode()
                 with (
                     suppress(ProcessLookupError, FileNotFoundError),
-                    open(system_calls.pidfd_open(sandbox.pid)) as handle,
+                    open(libc.pidfd_open(sandbox.pid)) as handle,
                 ):
                     # Read after the opening, so a signal reaches the process that was checked, or none.
                     if label in Path(f"/proc/{sandbox.pid}/cmdline").read_bytes().split(b"\0"):
@@ -178,7 +178,7 @@ class FaultInjector:
 
 def _signal(handle, number):
     with suppress(ProcessLookupError):
-        system_calls.pidfd_send_signal(handle, number)
+        libc.pidfd_send_signal(handle, number)
 
 
 def _shut_down_links(handle):

@@ -18,11 +18,11 @@ import tempfile
 import uuid
 from pathlib import Path
 
+from sandkeeper_guest.runtime import libc
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.link.guest import Guest, GuestConfig
 from sandkeeper_server.link.stream import SocketStream
 from sandkeeper_server.providers import guest_bundle
-from sandkeeper_server.providers.local import system_calls
 from sandkeeper_server.spec import SandboxSpec
 from tests.harness.released_guest import shipping_released_guest
 
@@ -102,7 +102,7 @@ class BareGuest:
             )
             os.close(info_sink)
             self.pid = json.loads(await asyncio.to_thread(info_file.read))["child-pid"]
-            self._pidfd = system_calls.pidfd_open(self.pid)
+            self._pidfd = libc.pidfd_open(self.pid)
         self.guest = await self.connect()
         if configure:
             await self.configure()
@@ -137,7 +137,7 @@ class BareGuest:
         """As a crash."""
         process, self._process = self._process, None
         if process is not None and process.returncode is None:
-            system_calls.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            libc.pidfd_send_signal(self._pidfd, signal.SIGKILL)
             os.close(self._pidfd)
             await process.wait()
         while self._guests:

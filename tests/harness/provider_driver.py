@@ -35,8 +35,11 @@ async def driving(name, backend, directory, **settings):
 
 class ProviderDriver:
     def __init__(self, name, backend, directory, settings):
+        name = name.partition("_")[0]
         self._plugin = entry_points(group="sandkeeper.providers")[name].load()
-        own = {key: value for key, value in backend.settings.items() if key.startswith(f"{name}_")}
+        own = {
+            key: value for key, value in backend.settings.items() if key in self._plugin.settings.model_fields
+        }
         self._settings = self._plugin.settings(**own | settings)
         self._spec = backend.spec
         self.context = ProviderContext(secrets.token_hex(8), directory / "data" / name, Clock())

@@ -229,8 +229,12 @@ def image_registry():
 
 @pytest.fixture(scope="session")
 def bash_image(image_registry):
+    return publish_bash_image(image_registry)
+
+
+def publish_bash_image(registry):
     """Debian's essential packages, with the users root, app and nobody, and ENV FROM_IMAGE=yes."""
     env = ["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "FROM_IMAGE=yes"]
     tars = layers.written_by(docker_images.write_debian), layers.layer(layers.file("etc/layer", b"second\n"))
-    reference = image_registry.publish(*tars, name="debian", compression="zstd", config={"Env": env})
-    return ServedImage(reference, image_registry.env, image_registry.settings)
+    reference = registry.publish(*tars, name="debian", compression="zstd", config={"Env": env})
+    return ServedImage(reference, registry.env, registry.settings)

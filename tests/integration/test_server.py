@@ -122,8 +122,8 @@ def test_doctor_reports_on_the_host(server):
 
 
 @pytest.mark.parametrize("command", [[], ["doctor"]])
-def test_a_host_without_bubblewrap_is_told_so(make_server, command):
-    result = make_server(env={"PATH": os.devnull}).run(*command)
+def test_a_host_that_needs_bubblewrap_and_lacks_it_is_told_so(make_server, command):
+    result = make_server(env={"PATH": os.devnull}, local_launcher="bubblewrap").run(*command)
     assert result.returncode == 1
     assert "bubblewrap" in result.stdout + result.stderr
 

@@ -1,1 +1,11 @@
-"""The process on the server's host that forks a guest for each local sandbox. It never runs inside one."""
+"""The process on the server's host that forks a guest for each local sandbox.
+
+Starting Python and importing the guest take longer than all of a sandbox's isolation, so they are done once:
+
+    stage.py      once for each server: prepares what sandboxes share, in a mount namespace of its own
+    forker.py     imports the whole guest, and then forks for each request
+    sandbox.py    in the fork: isolates it, and turns it into the guest
+
+The server decides what a sandbox looks like, and says so in a `plan`. Only the fork reads that plan, so the
+launcher holds nothing of any tenant.
+"""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal as signal
 import os
 
 from sandkeeper_guest.runtime import libc
@@ -13,7 +14,9 @@ if TYPE_CHECKING:
     Ranges = Sequence[Sequence[int]]
     """Each is the first id inside, the first id outside, and a count."""
 
-CLONE_NEWUSER = 0x10000000
+UNMAPPABLE = "cannot map ids into a user namespace"
+
+_CLONE_NEWUSER = 0x10000000
 
 
 def become_root(id_map: str) -> None:
@@ -26,43 +29,63 @@ def become_root(id_map: str) -> None:
     become(0)
 
 
-def enter(uids: Ranges, gids: Ranges) -> None:
-    """Only a process that stays outside may write the maps, so a child does."""
+def enter(uids: Ranges, gids: Ranges, process: str = "") -> None:
+    """Only a process that stays outside may write the maps, so a child does.
+
+    `process` is this one's directory in a /proc, if the usual one is not writable.
+    """
     entered, announce = os.pipe()
     pid = os.getpid()
     if not (writer := os.fork()):
         try:
             os.close(announce)
             if os.read(entered, 1):
-                write_maps(pid, uids, gids)
+                _write_maps(pid, process or f"/proc/{pid}", uids, gids)
             os._exit(0)
         except OSError as error:
             os.write(2, f"{error}\n".encode())
         finally:
             os._exit(1)
     try:
-        libc.call("unshare", CLONE_NEWUSER)
+        libc.call("unshare", _CLONE_NEWUSER)
         os.write(announce, b"1")
     finally:
         os.close(entered)
         os.close(announce)
         failed = os.waitpid(writer, 0)[1]
     if failed:
-        raise PermissionError("cannot map ids into a user namespace")
+        raise PermissionError(UNMAPPABLE)
 
 
-def write_maps(pid: int, uids: Ranges, gids: Ranges) -> None:
+def make(uids: Ranges, gids: Ranges) -> int:
+    """A descriptor of a new namespace, which this process does not enter."""
+    if not (child := os.fork()):
+        try:
+            enter(uids, gids)
+            os.kill(os.getpid(), signal.SIGSTOP)
+        finally:
+            os._exit(1)
+    if not os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1]):
+        raise PermissionError("cannot make a user namespace")
+    try:
+        return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+def _write_maps(pid: int, process: str, uids: Ranges, gids: Ranges) -> None:
     """Root may map any id, and anyone their own. A subordinate range takes the host's set-uid programs."""
     if os.geteuid() != 0 and len(uids) > 1:
         for program, ranges in (("newuidmap", uids), ("newgidmap", gids)):
             argv = [program, str(pid), *(str(number) for each in ranges for number in each)]
-            if os.waitpid(os.posix_spawnp(program, argv, {}), 0)[1]:
+            if os.waitpid(os.posix_spawnp(program, argv, os.environ), 0)[1]:
                 raise PermissionError(f"{program} refused the range")
         return
     if os.geteuid() != 0:
-        libc.write_setting(f"/proc/{pid}/setgroups", "deny")
+        libc.write_setting(f"{process}/setgroups", "deny")
     for name, ranges in (("uid_map", uids), ("gid_map", gids)):
-        libc.write_setting(f"/proc/{pid}/{name}", "\n".join(" ".join(map(str, each)) for each in ranges))
+        libc.write_setting(f"{process}/{name}", "\n".join(" ".join(map(str, each)) for each in ranges))
 
 
 def become(number: int) -> None:

@@ -13,6 +13,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+CLONE_NEWNS = 0x20000
+CLONE_NEWPID = 0x20000000
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
@@ -53,7 +55,7 @@ def add_seccomp_filter(code: bytes) -> None:
     call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program, None, None)
 
 
-def write_setting(path: str, value: object) -> None:
+def write_setting(path: str | os.PathLike[str], value: object) -> None:
     """Write to one of the kernel's files, which takes a value in one write and may refuse it."""
     file = os.open(path, os.O_WRONLY | os.O_TRUNC)
     try:

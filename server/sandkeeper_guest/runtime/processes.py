@@ -237,9 +237,8 @@ def _arrange_descriptors(fds: Mapping[int, int], report: int) -> int:
 def _volunteer_for_oom_killer() -> None:
     """When memory runs out, the kernel should pick a command and not the guest."""
     try:
-        if os.getuid() != 0:
-            # Only a dumpable process owns its /proc files. It is safe: the guest's descriptors are closed.
-            libc.prctl(libc.PR_SET_DUMPABLE, 1)
+        # Only a dumpable process owns its /proc files. It is safe: the guest's descriptors are closed.
+        libc.prctl(libc.PR_SET_DUMPABLE, 1)
         with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
             score.write(b"1000")
     except OSError:

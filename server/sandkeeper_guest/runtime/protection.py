@@ -7,8 +7,6 @@ import sys
 
 from sandkeeper_guest.runtime import libc
 
-_CLONE_NEWNS = 0x20000
-_CLONE_NEWPID = 0x20000000
 _MS_NOSUID_NODEV_NOEXEC = 0xE
 _MS_REC_SLAVE = 0x4000 | 0x80000
 
@@ -85,11 +83,11 @@ def _become_init() -> bool:
 
 
 def _enter_namespace() -> None:
-    libc.call("unshare", _CLONE_NEWPID)
+    libc.call("unshare", libc.CLONE_NEWPID)
     if init := os.fork():
         code = os.waitstatus_to_exitcode(os.waitpid(init, 0)[1])
         os._exit(128 - code if code < 0 else code)
     libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
-    libc.call("unshare", _CLONE_NEWNS)
+    libc.call("unshare", libc.CLONE_NEWNS)
     libc.call("mount", None, b"/", None, _MS_REC_SLAVE, None)
     libc.call("mount", b"proc", b"/proc", b"proc", _MS_NOSUID_NODEV_NOEXEC, None)

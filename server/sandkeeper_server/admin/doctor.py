@@ -11,11 +11,16 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError, StartupError
 from sandkeeper_server.providers.contract import Capabilities, ProviderContext
+from sandkeeper_server.providers.local import ids
+from sandkeeper_server.providers.local.forks import Forks
+from sandkeeper_server.providers.local.host import Host
+from sandkeeper_server.providers.local.provider import LocalProvider
 from sandkeeper_server.startup.settings import Settings, provider_plugins
 
 _REACH_SECONDS = 10
 _LIMITS_FIX = "run the server as root, or under systemd with Delegate=yes; see docs/operations.md"
-_OVERLAYS_FIX = "use Linux 5.11 or later, bubblewrap 0.11 or later, and a data directory not on an overlay"
+_UPGRADES_FIX = "use an image, or run the server as root on Linux 5.19 or later, with /usr not on an overlay"
+_OVERLAYS_FIX = "use Linux 5.12 or later, and a data directory not on an overlay"
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ async def _check_provider(name: str, settings: Settings, directory: Path) -> lis
     title = f"{name} provider"
     context = ProviderContext(secrets.token_hex(8), directory / name, Clock())
     try:
+        if name == "local":
+            ids.copy_record(settings.data_dir / name, context.directory)
         provider = await provider_plugins()[name].open_provider(settings, context)
         if provider is None:
             if name == settings.default_provider:
@@ -66,12 +73,34 @@ async def _check_provider(name: str, settings: Settings, directory: Path) -> lis
             await provider.list(Deadline.after(_REACH_SECONDS))
         finally:
             await provider.close()
-    except (StartupError, SandkeeperError, ImportError) as error:
+    except (StartupError, SandkeeperError, ImportError, OSError) as error:
         return [Check(title, False, str(error))]
-    return [Check(title, True, "ready"), *(_local_checks(provider.capabilities) if name == "local" else ())]
+    return [
+        Check(title, True, "ready"),
+        *(_local_checks(provider) if isinstance(provider, LocalProvider) else ()),
+    ]
 
 
-def _local_checks(can: Capabilities) -> list[Check]:
+def _local_checks(provider: LocalProvider) -> list[Check]:
+    host, can = provider.host, provider.capabilities
+    images = Check("images", True, "pulled and run with no daemon")
+    if not can.images:
+        images = Check("images", False, "not on the local provider", host.why_no_images)
+    return [_level(host), images, *_limit_checks(can)]
+
+
+def _level(host: Host) -> Check:
+    if host.ids.why_one:
+        return Check(
+            "root", False, "sandboxes have one id: no sudo, users or system packages", host.ids.why_one
+        )
+    if isinstance(host.launcher, Forks) and host.launcher.tools_are_editable:
+        return Check("root", True, "sandboxes have 65,536 ids: sudo, users and any package")
+    detail = "sandboxes have 65,536 ids: sudo, users and new packages, but no upgrades of the host's tools"
+    return Check("root", True, detail, _UPGRADES_FIX)
+
+
+def _limit_checks(can: Capabilities) -> list[Check]:
     limits = {"memory": can.memory_limit, "CPU": can.cpu_limit, "process": can.process_limit}
     checks = [
         Check(f"{name} limits", True, "enforced")

@@ -37,8 +37,12 @@ async def pull_images(settings: Settings, references: Sequence[str]) -> None:
 
 
 async def prune_images(settings: Settings) -> None:
+    print(f"Freed {_megabytes(await remove_unused_images(settings))}.")
+
+
+async def remove_unused_images(settings: Settings) -> int:
     async with _stores(settings) as stores:
-        print(f"Freed {_megabytes(sum([await store.prune() for store in stores]))}.")
+        return sum([await store.prune() for store in stores])
 
 
 @asynccontextmanager

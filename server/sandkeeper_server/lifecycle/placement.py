@@ -44,6 +44,8 @@ class Placement:
     def _default_for(self, spec: SandboxSpec) -> str:
         default = self._settings.default_provider
         with_images = [name for name, provider in self.providers.items() if provider.capabilities.images]
+        # Programs that name an image and no provider rely on getting a container where there can be one.
+        with_images = [name for name in with_images if name != "local"] or with_images
         if not spec.image or default in with_images or not with_images:
             return default
         # A provider on this host comes before one that may cost money.

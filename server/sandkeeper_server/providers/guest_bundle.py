@@ -20,7 +20,7 @@ from sandkeeper_guest.storage import STATE_DIRECTORY as STATE_DIRECTORY
 # Imports make no garbage, so the collector is off during them. `main` turns it on again.
 _ENTRY = (
     "import gc,sys;gc.disable();sys.path.insert(0,sys.argv.pop(1));from sandkeeper_guest import pack;"
-    "pack.use(sys.path[0]);from sandkeeper_guest.boot import main;main()"
+    "pack.use(sys.path[0]);from sandkeeper_guest.{} import main;main()"
 )
 BEFORE_THE_PACK = ("sandkeeper_guest/__init__.py", "sandkeeper_guest/pack.py")
 
@@ -38,6 +38,10 @@ def sources() -> dict[str, bytes]:
     return {
         str(path.relative_to(package.parent)): path.read_bytes() for path in sorted(package.rglob("*.py"))
     }
+
+
+def module_name(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def build(parent: Path) -> Path:
@@ -63,8 +67,7 @@ def _packed(files: Mapping[str, bytes]) -> bytes:
     places, codes = {}, bytearray()
     for name, source in files.items():
         code = marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=2))
-        module = name.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        places[module] = (len(codes), len(code), name.endswith("/__init__.py"))
+        places[module_name(name)] = (len(codes), len(code), name.endswith("/__init__.py"))
         codes += code
     index = marshal.dumps(places)
     return len(index).to_bytes(pack.LENGTH_BYTES) + index + codes
@@ -146,14 +149,15 @@ def guest_argv(
         ("--state-directory", state_directory),
         *(("--env", f"{name}={value}") for name, value in (env or {}).items()),
     ]
-    return _interpreter(python, bundle) + [word for option in options if option[1] for word in option]
+    return module_argv(python, bundle, "boot") + [word for option in options if option[1] for word in option]
 
 
 def relay_argv(python: str, bundle: str, socket_path: str, *, silence: float | None = None) -> list[str]:
     """A program whose stdin and stdout are a link. It exits after `silence` seconds without input."""
     patience = [] if silence is None else ["--silence", str(silence)]
-    return [*_interpreter(python, bundle), "--relay", socket_path, *patience]
+    return [*module_argv(python, bundle, "boot"), "--relay", socket_path, *patience]
 
 
-def _interpreter(python: str, bundle: str) -> list[str]:
-    return [python, "-I", "-S", "-B", "-X", "utf8", "-c", _ENTRY, bundle]
+def module_argv(python: str, bundle: str, module: str) -> list[str]:
+    """Calls `main` in a module of the guest's package. Its arguments follow."""
+    return [python, "-I", "-S", "-B", "-X", "utf8", "-c", _ENTRY.format(module), bundle]

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from sandkeeper_server.providers import guest_bundle
 
 # What the standard library imports on the guest's behalf, from inside functions.
 _LATE_IMPORTS = ("copy", "encodings.ascii", "encodings.latin_1", "traceback", "warnings")
+_FOR_TYPE_CHECKERS = ("sandkeeper_guest.launcher.plan", "sandkeeper_guest.protocol.values")
 _LIST_FILES = """
 import sys
 for name in sys.argv[1:]:
@@ -23,6 +25,14 @@ import json
 print(json.dumps([file for file in files if file]))
 """
 _PATIENCE = 120
+
+
+def all_modules() -> list[str]:
+    """Once these are imported, a guest imports nothing more."""
+    sources = guest_bundle.sources()
+    own = [name for name in map(guest_bundle.module_name, sources) if name not in _FOR_TYPE_CHECKERS]
+    in_functions = re.findall(r"^ +import ([\w.]+)", b"".join(sources.values()).decode(), re.MULTILINE)
+    return [*own, *in_functions, *_LATE_IMPORTS]
 
 
 def standard_library_files() -> list[Path]:

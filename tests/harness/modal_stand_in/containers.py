@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from modal_proto.api_pb2 import GenericResult
 
-from sandkeeper_server.providers.local import system_calls
+from sandkeeper_guest.runtime import libc
 from tests.harness.modal_stand_in.images import copy_tree
 
 # Those that root is reported to have on Modal, less MKNOD, which would reach this host's devices.
@@ -128,7 +128,7 @@ class Container:
             self._pid = json.loads(await asyncio.to_thread(file.read))["child-pid"]
         exited, killed = asyncio.create_task(process.wait()), asyncio.create_task(self._killed.wait())
         with suppress(ProcessLookupError):
-            init = system_calls.pidfd_open(self._pid)
+            init = libc.pidfd_open(self._pid)
             try:
                 # An exec that joined before the last pivot_root would see the host's files.
                 while not exited.done() and not os.path.exists(f"/proc/{self._pid}/root/{_MARKER}"):  # noqa: ASYNC110
@@ -136,7 +136,7 @@ class Container:
                 self.started.set()
                 lifetime = self.definition.timeout_secs
                 await asyncio.wait([exited, killed], timeout=lifetime, return_when=asyncio.FIRST_COMPLETED)
-                system_calls.pidfd_send_signal(init, signal.SIGKILL)
+                libc.pidfd_send_signal(init, signal.SIGKILL)
             finally:
                 os.close(init)
         if exited.done():

@@ -20,6 +20,7 @@ from tests.harness.commands import (
 )
 from tests.harness.server import fails_with, failure_of
 from tests.harness.waiting import wait_for
+from tests.integration.local.conftest import capabilities_of
 
 BLOCK = "mkfifo gate; touch blocked; read x <gate"
 
@@ -283,8 +284,8 @@ def _queued(box):
 
 def test_a_script_that_fills_the_working_files_can_be_undone(small_box):
     box = small_box
-    assert "No space" in box.exec("cat /dev/zero >/run/sandkeeper/fill").stderr.text
-    assert box.output("rm /run/sandkeeper/fill; echo freed") == "freed\n"
+    assert "No space" in box.exec("cat /dev/zero >/run/fill").stderr.text
+    assert box.output("rm /run/fill; echo freed") == "freed\n"
 
 
 def test_a_secret_reaches_its_command_and_no_argument_or_working_file(box):
@@ -313,8 +314,8 @@ def test_bad_requests_name_their_field(box):
         assert failure.metadata["field"] == field
     with fails_with("SESSION_NOT_FOUND"):
         box.exec(":", session_id="none")
-    with fails_with("USER_UNSUPPORTED"):
-        box.exec(":", user="root")
+    with fails_with("USER_NOT_FOUND" if capabilities_of(box.server).users else "USER_UNSUPPORTED"):
+        box.exec(":", user="nobody-here")
     with fails_with("INSTANCE_CHANGED"):
         call(box, "Exec", ":", if_instance_id="0" * 32)
     assert command_ids(box) == []

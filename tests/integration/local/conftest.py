@@ -1,4 +1,4 @@
-"""The local provider has two ways to launch, so its tests run against a root server and an ordinary one."""
+"""What a local sandbox is depends on who runs the server, so its tests run against each kind of server."""
 
 import os
 from contextlib import ExitStack, closing
@@ -10,14 +10,25 @@ from tests.conftest import scratch_directory
 from tests.harness import ordinary_user
 from tests.harness.server import Server
 
-# A run that is not root has only the one kind of server to test.
+# A run that is not root has only its own user to test with.
 USERS = ("root", "ordinary") if os.geteuid() == 0 else ("ordinary",)
+LEVELS = ("root", "ranged", "ordinary") if os.geteuid() == 0 else ("ordinary",)
+"""An ordinary user is "ranged" with a subordinate id range, and has one id without."""
+_OTHER_USERS = {
+    "ordinary": (ordinary_user.UID, ordinary_user.PYTHON),
+    "ranged": (ordinary_user.UID_WITH_RANGE, ordinary_user.PYTHON_WITH_RANGE),
+}
 
 
 def server_run_by(user, directory, **settings):
-    if user == "ordinary" and os.geteuid() == 0:
-        os.chown(directory, ordinary_user.UID, ordinary_user.UID)
-        settings["command"] = (*ordinary_user.PYTHON, "-m", "sandkeeper_server")
+    """`user` is one of `LEVELS`, or that followed by "-bubblewrap"."""
+    user, _, launcher = user.partition("-")
+    if launcher:
+        settings["local_launcher"] = launcher
+    if user in _OTHER_USERS and os.geteuid() == 0:
+        uid, python = _OTHER_USERS[user]
+        os.chown(directory, uid, uid)
+        settings["command"] = (*python, "-m", "sandkeeper_server")
     return closing(Server(directory, **settings))
 
 
@@ -26,7 +37,7 @@ def capabilities_of(server):
     return next(provider.capabilities for provider in info.providers if provider.name == "local")
 
 
-@pytest.fixture(scope="session", params=USERS)
+@pytest.fixture(scope="session", params=(*LEVELS, *(f"{user}-bubblewrap" for user in USERS)))
 def user(request):
     return request.param
 
@@ -39,6 +50,12 @@ def host_server(user):
         environment = {"SERVER_ONLY_VARIABLE": "server-only-value"}
         with server_run_by(user, directory, local_tool_directories=tools, env=environment) as server:
             yield server.start()
+
+
+@pytest.fixture(scope="session")
+def strongest_user(host_server):
+    """Root where there is one, and otherwise the only user."""
+    return "root" if capabilities_of(host_server).users else ""
 
 
 @pytest.fixture

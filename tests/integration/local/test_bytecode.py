@@ -9,7 +9,7 @@ from tests.harness.server import Backend
 async def test_a_guest_compiles_nothing_of_a_standard_library_that_has_no_bytecode(monkeypatch):
     monkeypatch.setattr(bytecode, "_SAMPLES", ("never_compiled.py",))
     with scratch_directory() as directory:
-        async with driving("local", Backend(), directory) as driver:
+        async with driving("local", Backend(), directory, local_launcher="bubblewrap") as driver:
             box = await driver.start()
             argv = Path(f"/proc/{box.info.pid}/cmdline").read_text().split("\0")
             python = " ".join(argv[: argv.index("-c")])

@@ -3,30 +3,33 @@ import socket
 import sys
 from pathlib import Path
 
+from sandkeeper_server.providers.local.forks import ROOT_CAPABILITIES
 from sandkeeper_server.providers.local.processes import with_argument
 from tests.conftest import scratch_directory
 from tests.harness.waiting import wait_for
-from tests.integration.local.conftest import USERS
+from tests.integration.local.conftest import LEVELS
 
 
-def python(box, program):
-    return box.output(argv=["python3", "-c", program])
+def python(box, program, user=""):
+    return box.output(argv=["python3", "-c", program], user=user)
 
 
 def status_of(text):
     return {name: value.split() for name, _, value in (line.partition(":") for line in text.splitlines())}
 
 
-def test_the_hosts_files_outside_the_tool_directories_are_not_there(create, host_server):
+def test_the_hosts_files_outside_the_tool_directories_are_not_there(create, strongest_user):
     with scratch_directory() as elsewhere:
-        paths = [elsewhere, __file__, "/root", "/etc/shadow", "/etc/ssh", "/etc/machine-id", "/var/log"]
-        visible = create().output(f"for p in {' '.join(map(str, paths))}; do test ! -e $p || echo $p; done")
+        paths = [elsewhere, __file__, "/etc/ssh", "/etc/machine-id", "/var/log/dpkg.log", "/root/.bashrc"]
+        script = f"for p in {' '.join(map(str, paths))}; do test ! -e $p || echo $p; done"
+        visible = create().output(script + "; grep -s '[$]' /etc/shadow; :", user=strongest_user)
 
     assert visible == ""
 
 
-def test_the_data_directory_is_hidden_even_under_a_tool_directory(create, host_server):
-    listing = create().output(f"cd {host_server.directory}; ls; ls -A data; touch data/x 2>&- || echo no")
+def test_the_data_directory_is_hidden_even_under_a_tool_directory(create, host_server, strongest_user):
+    script = f"cd {host_server.directory}; mv data moved; ls; ls -A data; touch data/x 2>&- || echo no"
+    listing = create().output(script, user=strongest_user)
 
     assert listing.split() == ["data", "server.log", "no"]
 
@@ -75,8 +78,9 @@ print(socket.if_nameindex(), errno.errorcode[socket.socket().connect_ex({listene
         assert python(create(), program) == "[(1, 'lo')] ECONNREFUSED\n"
 
 
-def test_code_is_never_the_hosts_root_and_has_no_way_up(create):
+def test_code_is_never_the_hosts_root_and_has_no_way_up(create, strongest_user):
     box = create()
+    of_root = sum(1 << number for number in ROOT_CAPABILITIES.values()) if strongest_user else 0
 
     inside = status_of(box.output("cat /proc/self/status"))
     outside = status_of(Path(f"/proc/{box.get().pid}/status").read_text())
@@ -84,11 +88,12 @@ def test_code_is_never_the_hosts_root_and_has_no_way_up(create):
     assert "0" not in outside["Uid"] + outside["Gid"] + outside["Groups"]
     assert outside["NSpid"][-1] == "1"
     for process in (inside, outside):
-        assert {int(process[f"Cap{kind}"][0], 16) for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")} == {0}
+        held = [int(process[f"Cap{kind}"][0], 16) for kind in ("Inh", "Amb", "Prm", "Eff", "Bnd")]
+        assert held == [0, 0, *[of_root if process is outside else 0] * 2, of_root]
         assert (process["NoNewPrivs"], process["Seccomp"]) == (["1"], ["2"])
 
 
-def test_user_namespaces_and_unusual_sockets_are_refused(create):
+def test_user_namespaces_and_unusual_sockets_are_refused(create, strongest_user):
     program = """
 import ctypes, errno, socket
 libc = ctypes.CDLL(None, use_errno=True)
@@ -97,19 +102,22 @@ def outcome(result):
 print(outcome(libc.unshare(0x10000000)), outcome(libc.syscall(435, 0, 0)))
 print(outcome(libc.socket(socket.AF_ALG, socket.SOCK_SEQPACKET, 0)))
 """
-    assert python(create(), program).split() == ["EPERM", "ENOSYS", "EAFNOSUPPORT"]
+    assert python(create(), program, strongest_user).split() == ["EPERM", "ENOSYS", "EAFNOSUPPORT"]
 
 
-def test_the_guest_cannot_be_killed_traced_or_starved(create):
+def test_the_guest_cannot_be_killed_traced_or_starved(create, strongest_user):
     box = create()
     program = """
-import ctypes, os, resource, signal
+import ctypes, errno, os, resource, signal
 for number in signal.valid_signals():
     os.kill(1, number)
 for attempt in (
     lambda: open("/proc/1/mem", "rb"),
     lambda: os.readlink("/proc/1/fd/1"),
     lambda: open("/proc/1/oom_score_adj", "w"),
+    lambda: open("/proc/1/task/1/oom_score_adj", "w"),
+    lambda: open("/proc/1/environ", "rb"),
+    lambda: os.stat("/proc/1/exe"),
     lambda: resource.prlimit(1, resource.RLIMIT_NOFILE, (0, 0)),
     lambda: os.setpriority(os.PRIO_PROCESS, 1, 19),
     lambda: os.setpriority(os.PRIO_USER, 0, 19),
@@ -118,11 +126,11 @@ for attempt in (
     try:
         attempt()
         print("allowed")
-    except PermissionError:
-        print("refused")
+    except OSError as error:
+        print("refused" if error.errno in (errno.EPERM, errno.EACCES, errno.EROFS) else error)
 print("refused" if ctypes.CDLL(None).ptrace(16, 1, 0, 0) else "allowed")
 """
-    assert python(box, program).split() == ["refused"] * 8
+    assert python(box, program, strongest_user).split() == ["refused"] * 11
     assert box.exec("true").instance_id == box.created.instance_id
 
 
@@ -166,14 +174,15 @@ def test_a_library_planted_at_the_interpreters_own_path_is_not_loaded_into_the_g
     assert box.output("echo woke") == "woke\n"
 
 
-def test_links_left_where_the_host_mounts_and_removes_are_never_followed(create, host_server):
+def test_links_left_where_the_host_mounts_and_removes_are_never_followed(create, host_server, strongest_user):
     box = create()
     with scratch_directory() as outside:
         outside.chmod(0o777)
         (outside / "precious").write_text("intact")
-        box.exec(f"""ln -s {outside} /workspace/link; mv /sys/fs /sys/old; ln -s {outside} /sys/fs
-        chmod u+w / && for name in /tmp /bin /sys; do mv $name $name.old; ln -s {outside} $name; done
-        chmod 0 /""")
+        script = f"""ln -s {outside} /workspace/link; mv /sys/fs /sys/old; ln -s {outside} /sys/fs
+        chmod u+w / && for name in /tmp /var/lib /bin /sys; do mv $name $name.old; ln -s {outside} $name; done
+        chmod 0 /"""
+        box.exec(script, user=strongest_user)
 
         box.call("StopSandbox")
         assert box.output("readlink /workspace/link; /bin/sh -c 'echo woke'").split() == [
@@ -213,7 +222,7 @@ def test_creating_and_destroying_leaves_the_servers_descriptors_and_children_as_
 
     host_server.create().destroy()
     before, _ = held()
-    for _ in range(200 if user == USERS[0] else 20):
+    for _ in range(200 if user == LEVELS[0] else 20):
         host_server.create().destroy()
 
     wait_for(lambda: held() <= (before, ""))

@@ -6,14 +6,17 @@ import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from sandkeeper_guest.launcher.forker import FORKS_EACH
 from sandkeeper_server.providers import guest_bundle
 from sandkeeper_server.providers.contract import ProviderError
-from sandkeeper_server.providers.local.launcher import Launcher
+from sandkeeper_server.providers.local.bubblewrap import Bubblewrap
 from sandkeeper_server.providers.local.processes import Process, with_argument
 from tests.conftest import scratch_directory
 from tests.harness.provider_driver import driving, patience
@@ -28,10 +31,19 @@ def directory():
         yield directory / ("a, b:c\\" + "d" * 100)
 
 
+@pytest.fixture(params=["auto", "bubblewrap"])
+def launcher(request):
+    return request.param
+
+
 @pytest.fixture
-async def driver(directory):
-    async with driving("local", Backend(), directory) as driver:
+async def driver(directory, launcher):
+    async with driving("local", Backend(), directory / launcher, local_launcher=launcher) as driver:
         yield driver
+
+
+def parent_of(process):
+    return Process.find(int(Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[1]))
 
 
 def rewrite_record(driver, box, change):
@@ -92,10 +104,10 @@ async def test_a_process_that_reuses_a_recorded_pid_is_never_signalled(driver, d
     assert bystander.returncode == 0
 
 
-async def test_a_launch_whose_processes_were_never_recorded_is_ended(driver):
+async def test_a_launch_whose_processes_were_never_recorded_is_ended(driver, launcher):
     box = await driver.start()
     label = f"-Xsandkeeper={box.uid}/{box.instance.instance_id}"
-    assert len(with_argument(label)) == 2
+    assert len(with_argument(label)) == (2 if launcher == "bubblewrap" else 1)
     await driver.close()
     rewrite_record(driver, box, lambda record: record.update(guest=None, monitor=None))
 
@@ -108,7 +120,7 @@ async def test_a_launch_whose_processes_were_never_recorded_is_ended(driver):
 async def test_an_instance_outlives_its_monitor_and_can_still_be_stopped(driver):
     box = await driver.start()
     guest = Process.find(box.info.pid)
-    [monitor] = set(with_argument(f"-Xsandkeeper={box.uid}/{box.instance.instance_id}")) - {guest}
+    monitor = parent_of(guest)
 
     monitor.kill()
     await monitor.ended()
@@ -116,6 +128,7 @@ async def test_an_instance_outlives_its_monitor_and_can_still_be_stopped(driver)
     assert await box.output("echo alive") == "alive\n"
     await driver.provider.stop(box.instance, patience())
     assert not guest.is_running()
+    assert await (await driver.start()).output("echo another") == "another\n"
 
 
 async def test_a_sandbox_that_a_dying_server_left_paused_goes_on(driver):
@@ -163,6 +176,7 @@ async def test_a_start_that_the_host_had_no_room_for_can_be_repeated(driver, mon
     request = driver.request()
     with monkeypatch.context() as patched:
         patched.setattr(subprocess, "Popen", refuse)
+        patched.setattr(socket, "send_fds", refuse)
         with pytest.raises(ProviderError) as caught:
             await driver.provider.start(request, patience())
     assert caught.value.transient
@@ -189,8 +203,38 @@ async def test_an_earlier_versions_guest_is_kept_for_as_long_as_an_instance_runs
     assert bundles() == {current}
 
 
+@pytest.mark.parametrize("launcher", ["auto"])
+async def test_a_fork_that_is_never_sent_its_plan_ends(driver, monkeypatch):
+    monkeypatch.setattr(socket.socket, "sendall", lambda *_: None)
+    request = driver.request()
+
+    info = await driver.provider.start(request, patience())
+
+    await eventually(lambda: not Process.find(info.pid))
+    assert (await driver.provider.get_info(request.instance, patience())).exit_code == 1
+
+
+@pytest.mark.parametrize("launcher", ["auto"])
+async def test_a_launcher_is_replaced_after_its_share_of_forks_and_ends_with_its_last_sandbox(driver):
+    first = await driver.start()
+    earlier = parent_of(Process.find(first.info.pid))
+    for _ in range(FORKS_EACH):
+        request = driver.request()
+        await driver.provider.start(request, patience())
+        await driver.provider.stop(request.instance, patience())
+
+    later = await driver.start()
+
+    assert parent_of(Process.find(later.info.pid)) != earlier
+    assert await first.output("echo first") + await later.output("echo later") == "first\nlater\n"
+    Process.find(first.info.pid).kill()
+    await earlier.ended()
+    assert (await driver.provider.get_info(first.instance, patience())).exit_code == 137
+
+
+@pytest.mark.parametrize("launcher", ["bubblewrap"])
 async def test_a_launch_that_is_never_sent_its_mounts_runs_nothing(driver, monkeypatch):
-    monkeypatch.setattr(Launcher, "_mount_options", lambda *_: [])
+    monkeypatch.setattr(Bubblewrap, "_mount_options", lambda *_: [])
     request = driver.request()
 
     info = await driver.provider.start(request, patience())

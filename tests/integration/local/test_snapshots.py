@@ -136,7 +136,7 @@ def test_without_overlays_a_fork_is_a_whole_copy_even_of_a_layered_snapshot(own_
         box.destroy()
     delete(server, first)
     delete(server, second)
-    assert " / overlay " not in copy.output("cat /proc/mounts")
+    assert not (server.data_dir / "local/sandboxes" / copy.created.uid / "base").is_symlink()
     assert copy.output(DESCRIBE) == expected
     assert copy.output("echo more >> one; mv package moved; cat moved/two") == "shared\nmore\n"
     copy.destroy()

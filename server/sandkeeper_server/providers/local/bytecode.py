@@ -24,7 +24,7 @@ def python_options(view: View) -> tuple[str, ...]:
 
     def fill(directory: Path) -> None:
         # The interpreter then looks nowhere else, not even for the guest's own.
-        sources = {BUNDLE / name: view.binds[BUNDLE] / name for name in guest_bundle.BEFORE_THE_PACK}
+        sources = {BUNDLE / name: view.runtime[BUNDLE] / name for name in guest_bundle.BEFORE_THE_PACK}
         for file in guest_imports.standard_library_files():
             if file.suffix == ".py":
                 sources[view.standard_library / file.resolve().relative_to(library)] = file
@@ -33,5 +33,5 @@ def python_options(view: View) -> tuple[str, ...]:
             py_compile.compile(str(file), str(target), str(inside), doraise=True)
 
     name = "bytecode-" + hashlib.sha256(f"{sys.version} {view.standard_library}".encode()).hexdigest()[:16]
-    guest_bundle.publish(view.binds[BUNDLE] / name, fill)
+    guest_bundle.publish(view.runtime[BUNDLE] / name, fill)
     return ("-X", f"pycache_prefix={BUNDLE / name}")

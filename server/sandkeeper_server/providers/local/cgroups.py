@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from sandkeeper_guest.runtime.libc import write_setting
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.providers.local.limits import Limits
 
@@ -17,6 +18,8 @@ _V2_CONTROLLERS = ("memory", "pids", "cpu")
 # In version 2, a group that hands out controllers holds no processes, so the server moves into this child.
 _SERVER_GROUP = "server"
 _CPU_PERIOD_MICROSECONDS = 100_000
+_SHOWN = Path("/sys/fs/cgroup")
+_CPU_SET = _SHOWN / "cpuset/cpuset.cpus"
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Cgroup:
         for directory in set(self.directories.values()):
             directory.mkdir(exist_ok=True)
             directory.chmod(0o755)
-        self._write("pids", "pids.max", limits.tasks)
+        self._write("pids", "pids.max", limits.processes + limits.supervisors)
         self._write("memory", "memory.max" if self.unified else "memory.limit_in_bytes", limits.memory_bytes)
         swap = (
             ("memory.swap.max", 0) if self.unified else ("memory.memsw.limit_in_bytes", limits.memory_bytes)
@@ -89,10 +92,12 @@ class Cgroup:
 
     @property
     def shown_inside(self) -> dict[Path, Path]:
-        """Where containers have it: the guest reads the OOM count there, and runtimes size their heaps."""
-        if "memory" not in self.directories:
-            return {}
-        return {Path("/sys/fs/cgroup", "" if self.unified else "memory"): self.directories["memory"]}
+        """Where containers have it: the guest reads the OOM count there, and runtimes read their limits."""
+        if self.unified:
+            return dict.fromkeys([_SHOWN], self.directories["freezer"])
+        shown = {_SHOWN / name: path for name, path in self.directories.items() if name != "freezer"}
+        # Java ignores all its limits unless this controller is mounted too. One file is enough for that.
+        return shown | ({_CPU_SET: _CPU_SET} if shown and _CPU_SET.exists() else {})
 
     def oom_kills(self) -> int:
         return self._counter("memory", "memory.events" if self.unified else "memory.oom_control", "oom_kill")
@@ -129,7 +134,7 @@ class Cgroup:
 
     def _write(self, controller: str, name: str, value: object) -> None:
         if controller in self.directories:
-            _write(self.directories[controller] / name, value)
+            write_setting(self.directories[controller] / name, value)
 
     def _read(self, controller: str, name: str) -> str:
         try:
@@ -141,12 +146,9 @@ class Cgroup:
         return int(dict(map(str.split, self._read(controller, name).splitlines())).get(key, 0))
 
 
-def _write(path: Path, value: object) -> None:
-    file = os.open(path, os.O_WRONLY | os.O_TRUNC)
-    try:
-        os.write(file, str(value).encode())
-    finally:
-        os.close(file)
+def mount_path(field: str) -> Path:
+    """A path as /proc/PID/mountinfo escapes it."""
+    return Path(re.sub(r"\\(\d{3})", lambda match: chr(int(match[1], 8)), field))
 
 
 def _own_groups(proc: Path) -> Iterator[tuple[str, tuple[Path, Path]]]:
@@ -160,7 +162,7 @@ def _own_groups(proc: Path) -> Iterator[tuple[str, tuple[Path, Path]]]:
         kind, options = fields[-3], fields[-1]
         if kind not in ("cgroup", "cgroup2"):
             continue
-        root, top = (Path(re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), path)) for path in fields[3:5])
+        root, top = map(mount_path, fields[3:5])
         for name in options.split(",") if kind == "cgroup" else [""]:
             if name in memberships and memberships[name].is_relative_to(root):
                 yield name, (top, top / memberships[name].relative_to(root))
@@ -171,7 +173,7 @@ def _vacate(group: Path) -> None:
     with suppress(OSError):
         if (group / "cgroup.procs").read_text().split() == [str(os.getpid())]:
             (group / _SERVER_GROUP).mkdir(exist_ok=True)
-            _write(group / _SERVER_GROUP / "cgroup.procs", 0)
+            write_setting(group / _SERVER_GROUP / "cgroup.procs", 0)
 
 
 def _delegate(group: Path) -> list[str]:
@@ -182,7 +184,7 @@ def _delegate(group: Path) -> list[str]:
         # Only the top group, which has no type, may both hold processes and hand out controllers.
         if (group / "cgroup.type").exists() and (group / "cgroup.procs").read_text():
             return []
-        _write(group / "cgroup.subtree_control", " ".join(f"+{name}" for name in wanted))
+        write_setting(group / "cgroup.subtree_control", " ".join(f"+{name}" for name in wanted))
     except OSError:
         return []
     return wanted

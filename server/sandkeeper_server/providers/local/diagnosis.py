@@ -8,9 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from sandkeeper_guest.runtime import libc
 from sandkeeper_server.errors import StartupError
-from sandkeeper_server.providers.local import system_calls
-from sandkeeper_server.providers.local.root_files import Owner
 from sandkeeper_server.providers.local.seccomp import MACHINES
 
 _OLDEST_BUBBLEWRAP = (0, 8)
@@ -31,7 +30,7 @@ def check_platform() -> None:
             f"use an x86-64 or arm64 host, {_OTHER_PROVIDERS}"
         )
     try:
-        os.close(system_calls.pidfd_open(os.getpid()))
+        os.close(libc.pidfd_open(os.getpid()))
     except OSError as error:
         raise StartupError(
             f"local sandboxes need pidfd_open, which fails here ({error.strerror}); "
@@ -66,12 +65,24 @@ def find_unshare() -> Path:
     )
 
 
-def explain(failure: str, bubblewrap: Path, owner: Owner, proc: Path = Path("/proc")) -> str:
+def explain(failure: str, bubblewrap: Path, uid: int, proc: Path = Path("/proc")) -> str:
     """The cause is read from the kernel's settings; `failure` is only quoted."""
-    return f"this host cannot run local sandboxes: {_cause(bubblewrap, owner, proc)}\n({failure})"
+    return f"this host cannot run local sandboxes: {_cause(bubblewrap, uid, proc)}\n({failure})"
 
 
-def _cause(bubblewrap: Path, owner: Owner, proc: Path) -> str:
+def explain_launcher(failure: str, proc: Path = Path("/proc")) -> str:
+    """Why Sandkeeper's own launcher does not work on a host where bubblewrap may."""
+    restriction = proc / "sys/kernel/apparmor_restrict_unprivileged_userns"
+    fix = "it needs Linux 5.12, and leave to mount inside user namespaces"
+    if restriction.exists() and restriction.read_text().strip() == "1":
+        fix = (
+            "AppArmor keeps it from using user namespaces; run the server as root, or allow them with "
+            "`sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`"
+        )
+    return f"root and images need Sandkeeper's own launcher, which fails here ({failure}): {fix}"
+
+
+def _cause(bubblewrap: Path, uid: int, proc: Path) -> str:
     def read(name: str) -> str:
         try:
             return (proc / name).read_text(errors="replace").strip()
@@ -91,10 +102,8 @@ def _cause(bubblewrap: Path, owner: Owner, proc: Path) -> str:
             "  sudo apparmor_parser -r /etc/apparmor.d/bwrap"
         )
     ranges = [map(int, line.split()) for line in read("self/uid_map").splitlines()]
-    if ranges and not any(first <= owner.uid < first + count for first, _, count in ranges):
-        return (
-            f"uid {owner.uid} does not exist in the server's user namespace; set local_uid to one that does"
-        )
+    if ranges and not any(first <= uid < first + count for first, _, count in ranges):
+        return f"uid {uid} does not exist in the server's user namespace; set local_uid to one that does"
     if status.get("Uid", "").startswith("0") and not int(status.get("CapEff", "0"), 16) >> _CAP_SYS_ADMIN & 1:
         return (
             "the server is root without CAP_SYS_ADMIN, as in a container; "

@@ -9,10 +9,8 @@ import asyncio
 import errno
 import logging
 import os
-import stat
 import time
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from sandkeeper_server.clock import Clock
@@ -83,8 +81,12 @@ class DiskGuard:
     async def measure(self, uids: Sequence[str]) -> list[int]:
         """What each has written, deleted files that it holds open included, and its snapshot's files not."""
         sizes = await self._trees.measure([self._storage.sandbox(uid) for uid in uids])
-        held = await self._threads.run(lambda: [self._deleted_bytes(uid) for uid in uids])
-        return [UNMEASURABLE if size is None else size + more for size, more in zip(sizes, held, strict=True)]
+        guests = await self._threads.run(self._instances.guest_pids, uids)
+        held = dict(zip(guests, await self._trees.held_open(list(guests.values())), strict=True))
+        return [
+            UNMEASURABLE if size is None else size + held.get(uid, 0)
+            for uid, size in zip(uids, sizes, strict=True)
+        ]
 
     async def run(self) -> None:
         free, next_round = 0, self._clock.now() + _ROUND_SECONDS
@@ -124,18 +126,6 @@ class DiskGuard:
     def _free_bytes(self) -> int:
         disk = os.statvfs(self._storage.directory)
         return disk.f_bavail * disk.f_frsize
-
-    def _deleted_bytes(self, uid: str) -> int:
-        record, sizes = self._instances.records.get(uid), {}
-        for member in record.guest.namespace_members() if record and record.guest else ():
-            with suppress(OSError):
-                own_disk = os.stat(f"{member}/root").st_dev
-                for name in os.listdir(f"{member}/fd"):
-                    with suppress(OSError):
-                        info = os.stat(f"{member}/fd/{name}")
-                        if stat.S_ISREG(info.st_mode) and not info.st_nlink and info.st_dev == own_disk:
-                            sizes[info.st_ino] = info.st_blocks * 512
-        return sum(sizes.values())
 
 
 def _offence(record: Record, account: _Account, used: int, is_scarce: bool) -> str | None:

@@ -5,8 +5,9 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from sandkeeper_server.providers.id_map import USER_ID
+
 USER = "sandbox"
-USER_ID = 1000
 HOME = "/home/sandbox"
 HOSTNAME = "sandbox"
 
@@ -22,38 +23,46 @@ _FROM_HOST = """
     java java-* maven/m2.conf maven/logging python3* perl R php mono dpkg/origins
 """.split()  # noqa: SIM905
 
+NETWORK_FILES = {
+    "hostname": f"{HOSTNAME}\n",
+    "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n",
+    "resolv.conf": "",
+}
 _OWN = {
     "passwd": (
-        "root:x:0:0:root:/root:/usr/sbin/nologin\n"
+        "root:x:0:0:root:/root:/bin/bash\n"
         f"{USER}:x:{USER_ID}:{USER_ID}:Sandbox:{HOME}:/bin/bash\n"
         "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n"
     ),
     "group": f"root:x:0:\n{USER}:x:{USER_ID}:\nnogroup:x:65534:\n",
-    "hostname": f"{HOSTNAME}\n",
-    "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n",
     "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
-    "resolv.conf": "",
+    **NETWORK_FILES,
 }
 
 # A file's bytes, a link's target, or None for a directory.
 _Entry = bytes | str | None
 
 
-def refresh_etc(target: Path, extra_patterns: Sequence[str], host: Path = Path("/etc")) -> None:
-    """Bring `target` up to date in place, an entry at a time, since running sandboxes have it mounted."""
+def etc_entries(extra_patterns: Sequence[str], host: Path = Path("/etc")) -> dict[Path, _Entry]:
+    """By their paths under /etc."""
     wanted: dict[Path, _Entry] = {}
     for pattern in (*_FROM_HOST, *extra_patterns):
         for match in host.glob(pattern.removeprefix("/etc/").strip("/")):
             name = match.relative_to(host)
             wanted |= dict.fromkeys(name.parents[:-1])
             # What a pattern names is copied itself, as its link might lead out of a sandbox's view.
-            wanted |= _public_entries(match if name.name == "localtime" else match.resolve(), name)
+            wanted |= public_entries(match if name.name == "localtime" else match.resolve(), name)
     wanted |= {Path(name): text.encode() for name, text in _OWN.items()}
     wanted[Path("mtab")] = "/proc/self/mounts"
+    return wanted
 
+
+def refresh_etc(target: Path, extra_patterns: Sequence[str], host: Path = Path("/etc")) -> None:
+    """Bring `target` up to date in place, an entry at a time, since running sandboxes have it mounted."""
+    wanted = etc_entries(extra_patterns, host)
     target.mkdir(exist_ok=True)
     target.chmod(0o755)
-    present = dict(_public_entries(target, Path()))
+    present = dict(public_entries(target, Path()))
     del present[Path()]
     for name in sorted(present, reverse=True):
         if name not in wanted or (wanted[name] is None) != (present[name] is None):
@@ -63,7 +72,7 @@ def refresh_etc(target: Path, extra_patterns: Sequence[str], host: Path = Path("
             _write(target / name, entry, draft=target.with_suffix(".draft"))
 
 
-def _public_entries(path: Path, name: Path) -> Iterator[tuple[Path, _Entry]]:
+def public_entries(path: Path, name: Path) -> Iterator[tuple[Path, _Entry]]:
     """What every user of the host may read at and under `path`."""
     try:
         mode = path.lstat().st_mode
@@ -74,7 +83,7 @@ def _public_entries(path: Path, name: Path) -> Iterator[tuple[Path, _Entry]]:
         elif stat.S_ISDIR(mode) and mode & stat.S_IROTH and mode & stat.S_IXOTH:
             yield name, None
             for child in os.listdir(path):
-                yield from _public_entries(path / child, name / child)
+                yield from public_entries(path / child, name / child)
     except (FileNotFoundError, PermissionError):
         return
 

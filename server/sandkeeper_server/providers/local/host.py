@@ -1,122 +1,149 @@
 """What this host allows, found out once by starting real sandboxes."""
 
+import logging
 import os
 import subprocess
-import tempfile
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sandkeeper_server.errors import StartupError
+from sandkeeper_guest.launcher.user_namespace import UNMAPPABLE
+from sandkeeper_server.errors import Reason, StartupError
 from sandkeeper_server.providers import guest_bundle
-from sandkeeper_server.providers.contract import ProviderContext
-from sandkeeper_server.providers.local import bytecode, diagnosis
+from sandkeeper_server.providers.contract import ProviderContext, ProviderError
+from sandkeeper_server.providers.id_map import IdMap
+from sandkeeper_server.providers.local import bytecode, diagnosis, ids
+from sandkeeper_server.providers.local.bubblewrap import Bubblewrap
 from sandkeeper_server.providers.local.cgroups import Cgroup
 from sandkeeper_server.providers.local.etc import refresh_etc
-from sandkeeper_server.providers.local.launcher import Launch, Launcher
-from sandkeeper_server.providers.local.limits import Limits
-from sandkeeper_server.providers.local.root_files import Owner, RootFiles, furnish, make_directory
+from sandkeeper_server.providers.local.forks import Forks
+from sandkeeper_server.providers.local.ids import Ids
+from sandkeeper_server.providers.local.launch import Launcher
 from sandkeeper_server.providers.local.settings import LocalSettings
-from sandkeeper_server.providers.local.storage import Storage
+from sandkeeper_server.providers.local.storage import Origin, Storage
+from sandkeeper_server.providers.local.trees import TreeCommands
+from sandkeeper_server.providers.local.trial import TRIAL_LIMITS, TRIAL_SECONDS, trial_failure
 from sandkeeper_server.providers.local.view import BUNDLE, View
-from sandkeeper_server.spec import Resources
 
-_TRIAL_SECONDS = 60
-_TRIAL_LIMITS = Limits.of(Resources(cpus=1), LocalSettings())
-# Some file systems take an overlay, and then cannot record that a directory was replaced.
-_TRIAL = "import _socket, os; os.rmdir('/var/tmp'); os.mkdir('/var/tmp'); os.stat('/bin/sh')"
+logger = logging.getLogger(__name__)
+
+_NEEDS_OVERLAYS = (
+    "root and images need overlays, which take Linux 5.12 and a data directory that is not itself on an "
+    "overlay or on NFS"
+)
 
 
 @dataclass(frozen=True)
 class Host:
     launcher: Launcher
+    view: View
     storage: Storage
+    ids: Ids
     cgroups: Cgroup
     deployment: str
-    overlays: bool = False
-    python_options: tuple[str, ...] = ()
+    overlays: bool = True
+    """Whether forks share their snapshot's files."""
+    why_no_images: str = ""
+    """The cause and the fix, or empty."""
 
     @property
     def bundle(self) -> Path:
-        return self.launcher.view.binds[BUNDLE]
+        return self.view.runtime[BUNDLE]
+
+    @property
+    def tree_commands(self) -> TreeCommands:
+        bubblewrap = self.launcher.program if isinstance(self.launcher, Bubblewrap) else None
+        return TreeCommands(self.ids.many or self.ids.one, bubblewrap)
+
+    def ids_for(self, origin: Origin) -> IdMap:
+        """A sandbox with the host's tools gains many ids at its next start. An image's files have theirs."""
+        if origin.many_ids and not self.ids.current.many:
+            raise ProviderError(
+                Reason.SPEC_UNSUPPORTED,
+                f"these files were made with root and users, which are off here: {self.ids.why_one}",
+            )
+        return self.ids.one if origin.image and not origin.many_ids else self.ids.current
 
     def cgroup_for(self, name: str) -> Cgroup:
         return self.cgroups.child(f"sandkeeper-{self.deployment}-{name}")
 
 
 def examine_host(settings: LocalSettings, context: ProviderContext) -> Host:
-    """Raises `StartupError`, with the cause and the fix, if the host cannot isolate a sandbox."""
+    """The most that works here. Raises `StartupError`, with the cause and the fix, if nothing does."""
     diagnosis.check_platform()
-    bubblewrap = diagnosis.find_bubblewrap(settings.local_bubblewrap)
-    is_root = os.geteuid() == 0
-    owner = Owner(settings.local_uid, settings.local_uid) if is_root else Owner(os.geteuid(), os.getegid())
     directory = context.directory.resolve()
     directory.mkdir(parents=True, exist_ok=True)
     directory.chmod(0o700)
+    chosen = ids.choose(settings, directory)
     refresh_etc(directory / "etc", settings.local_etc_entries)
-    view = View.of(
-        settings.local_tool_directories,
-        directory / "etc",
-        guest_bundle.build(directory),
-        context.directory.parent.resolve(),
-    )
-    launcher = Launcher(bubblewrap, diagnosis.find_unshare() if is_root else None, owner, view, directory)
-    cgroups = Cgroup.for_sandboxes(settings.local_cgroup)
-    host = Host(launcher, Storage(directory, owner), cgroups, context.deployment)
-    host = replace(host, cgroups=_usable_cgroups(host), python_options=bytecode.python_options(view))
-    if settings.local_overlays and _trial_failure(host, overlay=True) is None:
-        return replace(host, overlays=True)
-    if failure := _trial_failure(host, overlay=False):
-        raise StartupError(diagnosis.explain(failure, bubblewrap, owner))
+    bundle = guest_bundle.build(directory)
+    view = View.of(settings, directory / "etc", bundle, context.directory.parent.resolve())
+    # Before any launcher starts: with cgroup v2, the server must be alone in its group to rearrange it.
+    cgroups = _usable_cgroups(Cgroup.for_sandboxes(settings.local_cgroup), context.deployment, directory)
+    forks = Forks(view, chosen.current, directory)
+    host = Host(forks, view, Storage(directory), chosen, cgroups, context.deployment)
+    if settings.local_launcher == "auto":
+        found = _with_forks(host)
+    else:
+        found = 'root and images need Sandkeeper\'s own launcher; set local_launcher = "auto"'
+    host = found if isinstance(found, Host) else _with_bubblewrap(host, settings, why=found)
+    if settings.local_root and host.ids.why_one:
+        logger.warning("local sandboxes get one id and no root, because %s", host.ids.why_one)
+    return replace(host, overlays=host.overlays and settings.local_overlays)
+
+
+def _with_forks(host: Host) -> Host | str:
+    """Or the reason why that launcher does not work here."""
+    if not (failure := _trial_failure(host)):
+        return host
+    if host.ids.many:
+        host.launcher.close()
+        why = f"a trial sandbox with many ids failed ({failure}); {_NEEDS_OVERLAYS}"
+        # Where the range itself is refused, not even the files of a trial could be removed through it.
+        many = None if UNMAPPABLE in failure else host.ids.many
+        one_id = Ids(host.ids.one, many, host.ids.why_one or why)
+        host = replace(host, launcher=Forks(host.view, one_id.one, host.storage.directory), ids=one_id)
+        if not (failure := _trial_failure(host)):
+            return host
+    host = replace(host, overlays=False, why_no_images=f"{_NEEDS_OVERLAYS} ({failure})")
+    if not (failure := _trial_failure(host)):
+        return host
+    host.launcher.close()
+    return diagnosis.explain_launcher(failure)
+
+
+def _with_bubblewrap(host: Host, settings: LocalSettings, why: str) -> Host:
+    program = diagnosis.find_bubblewrap(settings.local_bubblewrap)
+    unshare = diagnosis.find_unshare() if os.geteuid() == 0 else None
+    launcher = Bubblewrap(program, unshare, host.view, bytecode.python_options(host.view))
+    host = replace(host, launcher=launcher, ids=Ids(host.ids.one, why_one=why), why_no_images=why)
+    if settings.local_overlays and not _trial_failure(host):
+        return host
+    host = replace(host, overlays=False)
+    if failure := _trial_failure(host):
+        raise StartupError(diagnosis.explain(failure, program, host.ids.one.uid))
     return host
 
 
-def _usable_cgroups(host: Host) -> Cgroup:
+def _trial_failure(host: Host) -> str | None:
+    return trial_failure(
+        host.launcher, host.storage, host.ids.current, host.tree_commands, overlay=host.overlays
+    )
+
+
+def _usable_cgroups(parents: Cgroup, deployment: str, directory: Path) -> Cgroup:
     """The controllers that take a process and its limits: a writable directory does not prove it."""
     # Replicas on one host share a tag. The name is steady, so the next start removes what a crash left.
-    trial_name = f"trial-{host.storage.directory.stat().st_ino}"
+    trial_name = f"sandkeeper-{deployment}-trial-{directory.stat().st_ino}"
     usable = {}
-    for name, parent in host.cgroups.directories.items():
-        trial = replace(host, cgroups=Cgroup({name: parent}, host.cgroups.unified)).cgroup_for(trial_name)
+    for name, parent in parents.directories.items():
+        trial = Cgroup({name: parent}, parents.unified).child(trial_name)
         with suppress(OSError, subprocess.SubprocessError):
             try:
-                trial.create(_TRIAL_LIMITS)
+                trial.create(TRIAL_LIMITS)
                 join = ["/bin/sh", "-c", 'echo 0 >"$0"', str(trial.entrances[0])]
-                subprocess.run(join, capture_output=True, check=True, timeout=_TRIAL_SECONDS)
+                subprocess.run(join, capture_output=True, check=True, timeout=TRIAL_SECONDS)
                 usable[name] = parent
             finally:
                 trial.remove()
-    return Cgroup(usable, host.cgroups.unified)
-
-
-def _trial_failure(host: Host, *, overlay: bool) -> str | None:
-    """What went wrong in a sandbox that only starts the guest's interpreter."""
-    launcher = host.launcher
-    scratch = host.storage.new_draft(f"trial-{uuid.uuid4().hex}")
-    root = RootFiles(scratch / "files", (scratch / "layer",) if overlay else ())
-    argv = [str(launcher.view.python), "-I", "-S", "-c", _TRIAL]
-    try:
-        scratch.mkdir()
-        for path in (root.top, root.work, *root.layers):
-            make_directory(path, launcher.owner)
-        for layer in root.layers:
-            furnish(layer, launcher.owner)
-        with tempfile.TemporaryFile(dir=scratch) as output, open(os.devnull, "wb") as status:
-            launch = Launch(argv, root, _TRIAL_LIMITS, Cgroup({}), output.fileno(), status.fileno())
-            monitor, first = launcher.start(launch)
-            try:
-                code = monitor.wait(_TRIAL_SECONDS)
-            finally:
-                if first:
-                    first.kill()
-            said = os.pread(output.fileno(), 2000, 0).decode(errors="replace").strip()
-            return (said or f"exit code {code}") if code else None
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return str(error)
-    finally:
-        # No stranger's code ran here, so the modes are all that is in the way.
-        for path in (root.top, root.work / "work"):
-            with suppress(OSError):
-                path.chmod(0o700)
-        subprocess.run(["rm", "-rf", "--", scratch.parent], check=False, capture_output=True)
+    return Cgroup(usable, parents.unified)

@@ -9,7 +9,7 @@ import json
 import os
 import socket
 import subprocess
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,15 +18,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from sandkeeper_server.link.stream import ByteStream, SocketStream
 from sandkeeper_server.providers.contract import Instance, InstanceInfo
-from sandkeeper_server.providers.guest_bundle import guest_argv, remove_bundles
+from sandkeeper_server.providers.guest_bundle import guest_argv, module_argv, remove_bundles
+from sandkeeper_server.providers.images.store import Image
 from sandkeeper_server.providers.local.cgroups import Cgroup
+from sandkeeper_server.providers.local.etc import USER
 from sandkeeper_server.providers.local.host import Host
-from sandkeeper_server.providers.local.launcher import Launch
+from sandkeeper_server.providers.local.launch import Launch, Started
 from sandkeeper_server.providers.local.limits import Limits
 from sandkeeper_server.providers.local.processes import Process, with_argument
-from sandkeeper_server.providers.local.root_files import RootFiles
+from sandkeeper_server.providers.local.storage import RootFiles
 from sandkeeper_server.providers.local.threads import Threads
-from sandkeeper_server.providers.local.view import BUNDLE, WORKSPACE
+from sandkeeper_server.providers.local.view import WORKSPACE
 
 _BOOT_OUTPUT_BYTES = 16 << 10
 _KILLED = 128 + 9
@@ -41,7 +43,8 @@ class Record:
     cgroup: Cgroup
     disk_bytes: int
     monitor: Process | None = None
-    """Bubblewrap's process outside the sandbox, which notes the exit code. Killing it ends nothing else."""
+    """Bubblewrap's process outside the sandbox, which notes the exit code. Killing it ends nothing else.
+    A forked guest has none: its launcher notes the code."""
     guest: Process | None = None
     bundle: str = ""
     """The name of the guest's files, from which it goes on importing."""
@@ -82,8 +85,8 @@ class Instances:
         if not (record.guest and record.guest.is_running()):
             if record.guest is None:
                 _end_unrecorded(record)
-            if record.monitor:
-                record.monitor.wait(_EXIT_SECONDS)
+            if process := record.monitor or record.guest:
+                process.wait(_EXIT_SECONDS)
             # The count of OOM kills goes with the cgroup, and may yet be asked for.
             if not record.cgroup.oom_kills():
                 self._clear_away(record)
@@ -98,9 +101,11 @@ class Instances:
         record = self.records.get(uid) or _read_record(self._sandbox(uid) / "instance")
         return record is not None and record.instance == instance
 
-    def launch(self, instance: Instance, root: RootFiles, limits: Limits) -> InstanceInfo:
+    def launch(
+        self, instance: Instance, root: RootFiles, image: Image | None, limits: Limits
+    ) -> InstanceInfo:
         """It blocks. The guest accepts connections from now on, though it answers only once it is up."""
-        uid, view = instance.sandbox_uid, self._host.launcher.view
+        uid, ids = instance.sandbox_uid, self._host.ids_for(root.origin)
         sandbox = self._sandbox(uid)
         cgroup = self._host.cgroup_for(instance.instance_id)
         record = Record(instance, cgroup, limits.disk_bytes, bundle=self._host.bundle.name)
@@ -119,20 +124,37 @@ class Instances:
             with _short_path(sandbox / "socket") as path:
                 listener.bind(path)
             listener.listen()
-            python, *arguments = guest_argv(
-                str(view.python),
-                str(BUNDLE),
-                listen=listener.fileno(),
-                env={"PATH": view.search_path, "LANG": "C.UTF-8"},
-                workdir=WORKSPACE,
+
+            def note(started: Started) -> None:
+                if started.monitor:
+                    self._children[uid] = started.monitor
+                monitor = Process.find(started.monitor.pid) if started.monitor else None
+                self.records[uid] = replace(record, monitor=monitor, guest=started.guest)
+                journal.write(_RECORD.dump_json(self.records[uid]) + b"\n")
+
+            launch = Launch(
+                label=record.label,
+                arguments=self._guest_arguments(listener.fileno(), image, ids.many),
+                root=root,
+                image_layers=[str(layer) for layer in reversed(image.layers)] if image else None,
+                ids=ids,
+                limits=limits,
+                cgroup=cgroup,
+                listener=listener.fileno(),
+                output=output,
+                status=status,
             )
-            argv = [python, record.label, *self._host.python_options, *arguments]
-            launch = Launch(argv, root, limits, record.cgroup, output, status, [listener.fileno()])
-            self._children[uid], guest = self._host.launcher.start(launch)
-            record = replace(record, monitor=Process.find(self._children[uid].pid), guest=guest)
-            self.records[uid] = record
-            journal.write(_RECORD.dump_json(record) + b"\n")
+            self._host.launcher.start(launch, note)
+        guest = self.records[uid].guest
         return InstanceInfo(instance, running=guest is not None, pid=guest.pid if guest else None)
+
+    def _guest_arguments(self, listener: int, image: Image | None, has_users: bool) -> list[str]:
+        if image:
+            env, user, workdir = image.env, image.user, image.workdir
+        else:
+            env, user, workdir = {"PATH": self._host.view.search_path, "LANG": "C.UTF-8"}, USER, WORKSPACE
+        argv = guest_argv("", "", listen=listener, env=env, user=user if has_users else "", workdir=workdir)
+        return argv[len(module_argv("", "", "boot")) :]
 
     async def undo_launch(self, uid: str) -> None:
         """No command has run in a launch that raised an error, so the same instance may be tried again."""
@@ -149,8 +171,8 @@ class Instances:
         record = self.record_of(instance)
         if record and record.guest and record.guest.is_running():
             return InstanceInfo(instance, running=True, pid=record.guest.pid)
-        if record and record.monitor:
-            await _let_finish(record.monitor)
+        if record:
+            await _let_exit_code_be_written(record)
         return await self._threads.run(self._describe_ended, instance)
 
     def _describe_ended(self, instance: Instance) -> InstanceInfo:
@@ -172,6 +194,11 @@ class Instances:
             for record in list(self.records.values())
             if record.guest and record.guest.is_running()
         ]
+
+    def guest_pids(self, uids: Sequence[str]) -> dict[str, int]:
+        """Of those sandboxes that run. It blocks."""
+        guests = {uid: record.guest for uid in uids if (record := self.records.get(uid))}
+        return {uid: guest.pid for uid, guest in guests.items() if guest and guest.is_running()}
 
     def boot_output(self, instance: Instance) -> bytes:
         """It blocks."""
@@ -210,8 +237,8 @@ class Instances:
         await self._threads.run(record.cgroup.set_frozen, False)
         if record.guest:
             await record.guest.ended()
+        await _let_exit_code_be_written(record)
         if record.monitor:
-            await _let_finish(record.monitor)
             record.monitor.kill()
             await record.monitor.ended()
         while not await self._threads.run(self._clear_away, record):  # noqa: ASYNC110
@@ -238,11 +265,16 @@ class Instances:
         return b""
 
 
-async def _let_finish(monitor: Process) -> None:
-    """It has yet to reap the guest and write the exit code."""
+async def _let_exit_code_be_written(record: Record) -> None:
+    """Bubblewrap writes it and ends. A launcher writes it and reaps the guest, which only a poll shows."""
     with suppress(TimeoutError):
         async with asyncio.timeout(_EXIT_SECONDS):
-            await monitor.ended()
+            if record.monitor:
+                await record.monitor.ended()
+            elif record.guest:
+                await record.guest.ended()
+                while record.guest.exists():  # noqa: ASYNC110
+                    await asyncio.sleep(0.001)
 
 
 def _read_record(path: Path) -> Record | None:

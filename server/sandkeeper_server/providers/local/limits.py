@@ -7,8 +7,6 @@ from typing import Self
 from sandkeeper_server.providers.local.settings import LocalSettings
 from sandkeeper_server.spec import Resources
 
-# Bubblewrap and the guest are not the caller's processes.
-_SUPERVISORS = 2
 # The kernel refuses larger limits, which would mean nothing anyway.
 _MAX_PROCESSES = 1 << 22
 _MAX_BYTES = 1 << 60
@@ -18,19 +16,22 @@ _MAX_BYTES = 1 << 60
 class Limits:
     memory_bytes: int
     cpus: float | None
-    tasks: int
-    """Processes and threads, the supervisors included."""
+    processes: int
+    """Threads count too."""
+    supervisors: int
+    """Those of Sandkeeper's own processes that a cgroup counts on top."""
     disk_bytes: int
 
     @classmethod
-    def of(cls, asked: Resources, settings: LocalSettings) -> Self:
+    def of(cls, asked: Resources, settings: LocalSettings, supervisors: int = 2) -> Self:
         cpus = asked.cpus or settings.local_default_cpus
         processes = asked.max_processes or settings.local_default_processes
         return cls(
-            memory_bytes=min(asked.memory_bytes or settings.local_default_memory, _MAX_BYTES),
+            memory_bytes=min(asked.memory_bytes or int(settings.local_default_memory), _MAX_BYTES),
             cpus=cpus and min(cpus, os.cpu_count() or cpus),
-            tasks=min(processes + _SUPERVISORS, _MAX_PROCESSES),
-            disk_bytes=min(asked.disk_bytes or settings.local_default_disk, _MAX_BYTES),
+            processes=min(processes, _MAX_PROCESSES - supervisors),
+            supervisors=supervisors,
+            disk_bytes=min(asked.disk_bytes or int(settings.local_default_disk), _MAX_BYTES),
         )
 
     @property

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
+from sandkeeper_guest.runtime import libc
 from sandkeeper_server.providers.contract import Usage
-from sandkeeper_server.providers.local import system_calls
 
 # Positions in /proc/PID/stat, counted from the field after the name.
 _STATE, _PARENT, _FLAGS, _START_TIME, _RESIDENT_PAGES = 0, 1, 6, 19, 21
@@ -53,10 +53,14 @@ class Process:
         status = self._status()
         return status is not None and status[_STATE] != b"Z" and not int(status[_FLAGS]) & _PF_EXITING
 
+    def exists(self) -> bool:
+        """True until its parent has reaped it."""
+        return self._status() is not None
+
     def kill(self) -> None:
         with self._handle() as handle, suppress(ProcessLookupError):
             if handle is not None:
-                system_calls.pidfd_send_signal(handle, signal.SIGKILL)
+                libc.pidfd_send_signal(handle, signal.SIGKILL)
 
     async def ended(self) -> None:
         """The first process of a PID namespace ends only after all the others."""
@@ -78,7 +82,7 @@ class Process:
                 poll.register(handle)
                 poll.poll(seconds * 1000)
 
-    def namespace_members(self) -> list[str]:
+    def _namespace_members(self) -> list[str]:
         """The /proc directories of the sandbox whose first process this is, by way of the sandbox's /proc."""
         proc = f"/proc/{self.pid}/root/proc"
         try:
@@ -89,7 +93,7 @@ class Process:
 
     def namespace_usage(self) -> Usage:
         """Shared memory counts once for each process that maps it."""
-        members = [status for member in self.namespace_members() if (status := _status(member))]
+        members = [status for member in self._namespace_members() if (status := _status(member))]
         ticks = sum(int(field) for status in members for field in status[_CPU_TICKS])
         return Usage(
             cpu_seconds=ticks / os.sysconf("SC_CLK_TCK"),
@@ -104,7 +108,7 @@ class Process:
     @contextmanager
     def _handle(self) -> Iterator[int | None]:
         try:
-            handle = system_calls.pidfd_open(self.pid)
+            handle = libc.pidfd_open(self.pid)
         except OSError:
             if self._status():
                 raise

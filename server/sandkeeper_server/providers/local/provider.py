@@ -23,15 +23,18 @@ from sandkeeper_server.providers.contract import (
     StartRequest,
     Usage,
 )
+from sandkeeper_server.providers.id_map import IdMap
+from sandkeeper_server.providers.images.store import LOCATION, ImageStore
 from sandkeeper_server.providers.local.disk import DiskGuard
 from sandkeeper_server.providers.local.host import Host
 from sandkeeper_server.providers.local.instances import Instances
-from sandkeeper_server.providers.local.launcher import counts_processes_by_namespace
+from sandkeeper_server.providers.local.launch import counts_processes_by_namespace
 from sandkeeper_server.providers.local.limits import Limits
-from sandkeeper_server.providers.local.root_files import RootFiles
 from sandkeeper_server.providers.local.settings import LEAST, LocalSettings
+from sandkeeper_server.providers.local.storage import Origin, RootFiles
 from sandkeeper_server.providers.local.threads import Threads
 from sandkeeper_server.providers.local.trees import Trees
+from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.tasks import OwnedTasks
 
 T = TypeVar("T")
@@ -59,6 +62,8 @@ class LocalProvider(SandboxProvider):
     def __init__(self, settings: LocalSettings, host: Host, clock: Clock) -> None:
         controllers = host.cgroups.directories
         self.capabilities = Capabilities(
+            images=not host.why_no_images,
+            users=host.ids.current.many,
             cpu_limit="cpu" in controllers,
             memory_limit="memory" in controllers,
             process_limit="pids" in controllers or counts_processes_by_namespace(),
@@ -67,27 +72,46 @@ class LocalProvider(SandboxProvider):
             least=LEAST,
         )
         self._settings = settings
+        self.host = host
         self._storage = host.storage
         self._threads = Threads()
-        self._trees = Trees(host.launcher, self._threads)
+        self._trees = Trees(host.tree_commands, self._threads)
         self._instances = Instances(host, self._threads)
         self._disk = DiskGuard(
             self._instances, host.storage, self._trees, self._threads, settings.local_disk_reserve, clock
         )
+        images, reserve = host.storage.directory / LOCATION.name, settings.local_disk_reserve
+        self._images: dict[IdMap, ImageStore] = {
+            ids: ImageStore(
+                images, settings, ids, reserve=reserve, clock=clock, create=ids == host.ids.current
+            )
+            for ids in (host.ids.one, host.ids.many)
+            if ids
+        }
+        """An image's files have owners, so each set of ids has its own store."""
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._tasks = OwnedTasks()
         self._is_tended = False
 
     def why_unsupported(self, field: str) -> str | None:
-        return _NO_CGROUP.format(_CONTROLLERS[field]) if field in _CONTROLLERS else None
+        if field in _CONTROLLERS:
+            return _NO_CGROUP.format(_CONTROLLERS[field])
+        one_id = f"local sandboxes have only one user here, because {self.host.ids.why_one}"
+        return {"image": self.host.why_no_images, "user": one_id, "sudo": one_id}.get(field)
+
+    async def prepare(self, spec: SandboxSpec, deadline: Deadline, report: Callable[[str], None]) -> None:
+        if spec.image:
+            await self._images[self.host.ids.current].pull(spec.image, deadline, report)
 
     async def start(self, request: StartRequest, deadline: Deadline) -> InstanceInfo:
         uid = request.instance.sandbox_uid
-        return await self._perform(deadline, "create", lambda: self._start(request), files=uid, instance=uid)
+        return await self._perform(
+            deadline, "create", lambda: self._start(request, deadline), files=uid, instance=uid
+        )
 
-    async def _start(self, request: StartRequest) -> InstanceInfo:
+    async def _start(self, request: StartRequest, deadline: Deadline) -> InstanceInfo:
         instance, uid = request.instance, request.instance.sandbox_uid
-        limits = Limits.of(request.spec.resources, self._settings)
+        limits = Limits.of(request.spec.resources, self._settings, self.host.launcher.supervisors)
         in_thread = self._threads.run
         has_files, is_repeat = await in_thread(
             lambda: (self._storage.sandbox(uid).exists(), self._instances.is_latest(instance))
@@ -100,9 +124,13 @@ class LocalProvider(SandboxProvider):
         else:
             if has_files:
                 await self._remove_files(uid)
-            root = await self._make_files(uid, request.snapshot)
+            origin = Origin()
+            if request.spec.image and not request.snapshot:
+                ids = self.host.ids.current
+                origin = Origin((await self._images[ids].pull(request.spec.image, deadline)).digest, ids.many)
+            root = await self._make_files(uid, request.snapshot, origin)
         try:
-            info = await in_thread(self._instances.launch, instance, root, limits)
+            info = await in_thread(self._launch, instance, root, limits)
         except OSError:
             await self._instances.undo_launch(uid)
             raise
@@ -111,10 +139,33 @@ class LocalProvider(SandboxProvider):
             self._disk.began_empty(instance)
         return info
 
-    async def _make_files(self, uid: str, snapshot_uid: str | None) -> RootFiles:
+    def _launch(self, instance: Instance, root: RootFiles, limits: Limits) -> InstanceInfo:
+        origin, ids, image = root.origin, self.host.ids_for(root.origin), None
+        if origin.image:
+            if not self.capabilities.images:
+                raise ProviderError(Reason.SPEC_UNSUPPORTED, f"spec.image: {self.host.why_no_images}")
+            image = self._images[ids].get(origin.image)
+        info = self._instances.launch(instance, root, image, limits)
+        if ids.many and not origin.many_ids:
+            self._storage.set_origin(instance.sandbox_uid, replace(origin, many_ids=True))
+        return info
+
+    def _hold_image(self, holder: str, origin: Origin) -> None:
+        if origin.image:
+            self._images[(origin.many_ids and self.host.ids.many) or self.host.ids.one].hold(
+                holder, origin.image
+            )
+
+    def _discard(self, discard: Callable[[str], None], uid: str) -> None:
+        discard(uid)
+        for store in self._images.values():
+            store.release(uid)
+
+    async def _make_files(self, uid: str, snapshot_uid: str | None, origin: Origin) -> RootFiles:
         def begin() -> RootFiles | tuple[Path, ...]:
             self._disk.require_room()
-            layers = self._storage.begin(uid, snapshot_uid)
+            layers = self._storage.begin(uid, snapshot_uid, origin)
+            self._hold_image(uid, self._storage.origin(uid))
             must_copy = layers and not self.capabilities.copy_on_write_forks
             return layers if must_copy else self._storage.finish_in_place(uid)
 
@@ -122,15 +173,16 @@ class LocalProvider(SandboxProvider):
         if isinstance(begun, RootFiles):
             return begun
         try:
-            copy = await self._copy(begun, uid)
+            is_layered = (await self._threads.run(self._storage.origin, uid)).is_layered
+            copy = await self._copy(begun, uid, over_others=is_layered)
             await self._trees.flush(copy)
             return await self._threads.run(self._storage.finish_with_copy, uid, copy)
         finally:
             self._empty_trash_later(uid)
 
-    async def _copy(self, layers: Sequence[Path], name: str) -> Path:
+    async def _copy(self, layers: Sequence[Path], name: str, *, over_others: bool) -> Path:
         draft = await self._threads.run(self._storage.new_draft, name)
-        await self._disk.keeping_reserve(self._trees.copy(layers, draft))
+        await self._disk.keeping_reserve(self._trees.copy(layers, draft, over_others=over_others))
         return draft
 
     async def connect(self, instance: Instance, deadline: Deadline) -> ByteStream:
@@ -160,7 +212,7 @@ class LocalProvider(SandboxProvider):
         await self._perform(deadline, "terminate", destroy, files=sandbox_uid, instance=sandbox_uid)
 
     async def _remove_files(self, uid: str) -> None:
-        await self._threads.run(self._storage.discard_sandbox, uid)
+        await self._threads.run(self._discard, self._storage.discard_sandbox, uid)
         await self._trees.remove(self._storage.trash(uid))
 
     async def list(self, deadline: Deadline) -> Sequence[InstanceInfo]:
@@ -180,17 +232,19 @@ class LocalProvider(SandboxProvider):
 
     async def _snapshot(self, uid: str, snapshot_uid: str) -> None:
         root = await self._threads.run(self._storage.root, uid)
+        is_layered = root.origin.is_layered
         async with self._instances.paused(uid, _LONGEST_PAUSE_SECONDS):
-            copy = await self._copy([root.top], snapshot_uid)
+            copy = await self._copy([root.top], snapshot_uid, over_others=is_layered or bool(root.layers))
         over = root.layers[0] if root.layers else None
         if len(root.layers) >= self._storage.max_layers:
-            copy, over = await self._copy([copy, *root.layers], snapshot_uid), None
+            copy, over = await self._copy([copy, *root.layers], snapshot_uid, over_others=is_layered), None
         await self._trees.flush(copy)
-        await self._threads.run(self._storage.add_snapshot, snapshot_uid, copy, over)
+        await self._threads.run(self._hold_image, snapshot_uid, root.origin)
+        await self._threads.run(self._storage.add_snapshot, snapshot_uid, copy, over, root.origin)
 
     async def delete_snapshot(self, snapshot_uid: str, reference: str | None, deadline: Deadline) -> None:
         async def delete() -> None:
-            await self._threads.run(self._storage.discard_snapshot, snapshot_uid)
+            await self._threads.run(self._discard, self._storage.discard_snapshot, snapshot_uid)
             await self._trees.remove(self._storage.trash(snapshot_uid))
 
         await self._perform(deadline, "snapshot", delete, files=snapshot_uid)
@@ -220,6 +274,9 @@ class LocalProvider(SandboxProvider):
 
     async def close(self) -> None:
         await self._tasks.close()
+        for store in self._images.values():
+            await store.close()
+        await self._threads.run(self.host.launcher.close)
         self._threads.close()
 
     async def _perform(
@@ -262,6 +319,8 @@ class LocalProvider(SandboxProvider):
             self._is_tended = True
             self._tasks.spawn(self._disk.run(), "local disk guard")
             self._tasks.spawn(self._sweep(), "local sweep")
+            for store in self._images.values():
+                store.keep_tidy()
 
     async def _sweep(self) -> None:
         for name in await self._threads.run(self._storage.sweep):

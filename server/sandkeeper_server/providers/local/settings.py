@@ -1,28 +1,37 @@
 """The local provider's settings."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
 from sandkeeper_server.providers.contract import LeastResources
-from sandkeeper_server.units import Bytes, SettingsGroup
+from sandkeeper_server.providers.id_map import ID_COUNT
+from sandkeeper_server.providers.images.settings import ImageSettings
+from sandkeeper_server.units import Bytes
 
 LEAST = LeastResources(disk_bytes=16 << 20)
 
 _SYSTEM_DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 
 
-class LocalSettings(SettingsGroup):
+class LocalSettings(ImageSettings):
     local_enabled: bool = True
     """Offer sandboxes on this host."""
+    local_root: bool | None = None
+    """Give sandboxes root and users where the host allows. Unset, it is on in a new data directory."""
+    local_id_range: int | None = Field(default=None, ge=ID_COUNT, le=2**32 - 2 - ID_COUNT)
+    """The first of the 65,536 host ids that sandboxes get. Unset, a free or granted range is picked."""
+    local_launcher: Literal["auto", "bubblewrap"] = "auto"
+    """With "bubblewrap", each guest is a new program, not a fork: slower, and with no root or images."""
     local_bubblewrap: str = "bwrap"
-    """The bubblewrap program, version 0.8 or later."""
+    """The bubblewrap program, version 0.8 or later, for hosts that let nothing else make namespaces."""
     local_tool_directories: list[Path] = Field(default=list(map(Path, _SYSTEM_DIRECTORIES)))
-    """The host's directories that sandboxes see, read-only. Those that do not exist are left out."""
+    """The host's directories that sandboxes see and cannot change. Those that do not exist are left out."""
     local_etc_entries: list[str] = Field(default=[])
     """More of the host's /etc to copy into sandboxes, as patterns such as pip.conf."""
     local_uid: int = Field(default=65531, gt=0, lt=2**32 - 1)
-    """The host uid and gid of sandboxes when the server is root. Nothing else should use it."""
+    """The host uid and gid of sandboxes' default user when the server is root. Nothing else may use it."""
     local_overlays: bool = True
     """Fork snapshots with overlays where the host allows it, rather than by copying."""
     local_cgroup: Path | None = None

@@ -3,6 +3,8 @@
     sandboxes/UID/files    what the sandbox wrote; its first launch furnishes it
     layers/ID/files        what a sandbox had written at a snapshot; it never changes
     snapshots/UID          names a layer
+    */*/origin             what a sandbox's or a layer's files were made over; absent for the host's tools
+                           with one id
     */*/base               a link to the layer that a sandbox, a layer or a snapshot stands on
     layers/ID/users/       an empty file for each of those that may stand on it
     trash/NAME/            drafts and discarded trees, by the sandbox or snapshot they came from
@@ -15,17 +17,44 @@ import os
 import threading
 import uuid
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.contract import ProviderError
-from sandkeeper_server.providers.local.root_files import Owner, RootFiles, make_directory
+
+
+@dataclass(frozen=True)
+class Origin:
+    """It is stored as JSON, so fields are only ever added."""
+
+    image: str = ""
+    """A digest, or empty for the host's tools."""
+    many_ids: bool = False
+
+    @property
+    def is_layered(self) -> bool:
+        """Whether the files lie over an image or a skeleton, and so can hold marks of deletion."""
+        return bool(self.image) or self.many_ids
+
+
+_ORIGIN = TypeAdapter(Origin)
+
+
+@dataclass(frozen=True)
+class RootFiles:
+    top: Path
+    """All that the sandbox has written."""
+    layers: tuple[Path, ...] = ()
+    """Its snapshot's read-only trees, topmost first."""
+    origin: Origin = Origin()
 
 
 class Storage:
-    def __init__(self, directory: Path, owner: Owner) -> None:
+    def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._owner = owner
         self._references = threading.Lock()
         for name in ("sandboxes", "layers", "snapshots", "trash"):
             (directory / name).mkdir(exist_ok=True)
@@ -47,28 +76,37 @@ class Storage:
         return self.trash(name) / uuid.uuid4().hex
 
     def root(self, uid: str) -> RootFiles:
-        root = RootFiles(self.sandbox(uid) / "files", self._layers_under(self.sandbox(uid)))
+        sandbox = self.sandbox(uid)
+        root = RootFiles(sandbox / "files", self._layers_under(sandbox), _origin_of(sandbox))
         if not all(tree.is_dir() for tree in (root.top, *root.layers)):
             raise ProviderError(Reason.FILES_LOST, "the sandbox's files are not in the data directory")
         return root
 
-    def begin(self, uid: str, snapshot_uid: str | None) -> tuple[Path, ...]:
-        """Make a sandbox's directory, without files. Returns the snapshot's layers, which it now holds."""
+    def begin(self, uid: str, snapshot_uid: str | None, origin: Origin) -> tuple[Path, ...]:
+        """Make a sandbox's directory, without files. Returns the snapshot's layers, which it now holds.
+
+        With a snapshot, the origin is the snapshot's.
+        """
         self.sandbox(uid).mkdir()
         if snapshot_uid is None:
+            self.set_origin(uid, origin)
             return ()
         with self._references:
             if not (layer := self._base(self._snapshot(snapshot_uid))):
                 raise ProviderError(Reason.SNAPSHOT_NOT_FOUND, "the snapshot is not in the data directory")
             self._hold(self.sandbox(uid), layer)
+        self.set_origin(uid, _origin_of(layer))
         return self._layers_under(self.sandbox(uid))
+
+    def origin(self, uid: str) -> Origin:
+        return _origin_of(self.sandbox(uid))
+
+    def set_origin(self, uid: str, origin: Origin) -> None:
+        _write_origin(self.sandbox(uid), origin)
 
     def finish_in_place(self, uid: str) -> RootFiles:
         """Give the sandbox empty files, over the layers that it holds."""
-        sandbox = self.sandbox(uid)
-        if self._base(sandbox):
-            make_directory(sandbox / "work", self._owner)
-        make_directory(sandbox / "files", self._owner)
+        (self.sandbox(uid) / "files").mkdir()
         return self.root(uid)
 
     def finish_with_copy(self, uid: str, copy: Path) -> RootFiles:
@@ -78,30 +116,25 @@ class Storage:
             layer = self._base(sandbox)
             (sandbox / "base").unlink()
             self._release(sandbox, layer, uid)
-        copy.chmod(0o755)
         copy.rename(sandbox / "files")
         return self.root(uid)
 
     def has_snapshot(self, snapshot_uid: str) -> bool:
         return self._base(self._snapshot(snapshot_uid)) is not None
 
-    def add_snapshot(self, snapshot_uid: str, copy: Path, over: Path | None) -> None:
+    def add_snapshot(self, snapshot_uid: str, copy: Path, over: Path | None, origin: Origin) -> None:
         """`over` is one of a sandbox's layers, which the copy stands on."""
         layer, snapshot = self.directory / "layers" / uuid.uuid4().hex, self._snapshot(snapshot_uid)
         with self._references:
             (layer / "users").mkdir(parents=True)
-            copy.chmod(0o755)
+            _write_origin(layer, origin)
             copy.rename(layer / "files")
             if over:
                 self._hold(layer, over.parent)
             snapshot.mkdir(exist_ok=True)
             self._hold(snapshot, layer)
         for directory in (layer, layer / "users", layer.parent, snapshot, snapshot.parent):
-            handle = os.open(directory, os.O_RDONLY)
-            try:
-                os.fsync(handle)
-            finally:
-                os.close(handle)
+            _flush(directory)
 
     def discard_sandbox(self, uid: str) -> None:
         self._discard(self.sandbox(uid))
@@ -155,6 +188,37 @@ class Storage:
         with suppress(FileNotFoundError), os.scandir(layer / "users") as notes:
             return any(self._base(self.directory / note.name.replace(".", "/")) == layer for note in notes)
         return False
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(content)
+    _flush(draft)
+    draft.replace(path)
+    _flush(path.parent)
+
+
+def _flush(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def _origin_of(holder: Path) -> Origin:
+    try:
+        return _ORIGIN.validate_json(os.readlink(holder / "origin"))
+    except FileNotFoundError:
+        return Origin()
+
+
+def _write_origin(holder: Path, origin: Origin) -> None:
+    """As a link's target, which a power cut cannot leave half-written, and which needs no flush."""
+    if origin != Origin():
+        draft = holder / f"origin.{uuid.uuid4().hex}"
+        draft.symlink_to(_ORIGIN.dump_json(origin).decode())
+        draft.replace(holder / "origin")
 
 
 def _note_of(user: Path, layer: Path) -> Path:

@@ -1,10 +1,14 @@
-"""A program that copies or measures trees which a sandbox made, and may still be changing.
+"""A program that copies, measures or removes trees which a sandbox made, and may still be changing.
 
-    tree_worker.py copy SOURCE TARGET    TARGET must not exist
-    tree_worker.py measure TREE...       prints the bytes of each, or -1 if it is too deep to tell
+    tree_worker.py IDS merge MARKS TARGET LAYER...     one layer that does what these do, topmost first
+    tree_worker.py IDS flatten MARKS TARGET LAYER...   the same, for layers with nothing beneath them
+    tree_worker.py IDS measure TREE...                 prints the bytes of each, or -1 if too deep to tell
+    tree_worker.py IDS held PID...                     prints the bytes of deleted files open in each sandbox
+    tree_worker.py IDS remove TREE
 
-It goes from descriptor to descriptor and opens nothing through a link, so no race can lead it out of a tree,
-and no path is too long. It uses only the standard library. On failure its exit code is the errno.
+IDS is an id map to become root of, or empty. MARKS is the namespace of the attributes in which overlays mark
+directories. The program goes from descriptor to descriptor and opens nothing through a link, so no race can
+lead it out of a tree, and no path is too long. On failure its exit code is the errno.
 """
 
 import errno
@@ -15,13 +19,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
+from sandkeeper_guest.launcher import user_namespace
+from sandkeeper_guest.runtime import libc
+
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # An entry was removed, or replaced by one of another kind, since it was listed.
 _CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
 # Every entry costs at least this, which bounds the inodes that a sandbox can take.
 _ENTRY_BYTES = 4096
-# The overlay's other attributes describe one mount, and mean nothing in a copy.
-_OVERLAY_ATTRIBUTES = ("overlay.opaque", "overlay.redirect")
 
 
 def _open(name: str, flags: int, directory: int) -> int | None:
@@ -33,8 +38,7 @@ def _open(name: str, flags: int, directory: int) -> int | None:
         return None
 
 
-def walk(top: str) -> Iterator[tuple[int, str, os.stat_result]]:
-    """Yields each entry with its directory: a directory as its name, then its entries, then "."."""
+def walk(top: str) -> Iterator[os.stat_result]:
     stack: list[tuple[int, list[str]]] = []
 
     def enter(directory: int) -> None:
@@ -47,19 +51,11 @@ def walk(top: str) -> Iterator[tuple[int, str, os.stat_result]]:
         while stack:
             directory, names = stack[-1]
             if not names:
-                yield directory, ".", os.fstat(directory)
                 os.close(stack.pop()[0])
-                continue
-            name = names.pop()
-            try:
-                info = os.lstat(name, dir_fd=directory)
-            except FileNotFoundError:
-                continue
-            if not stat.S_ISDIR(info.st_mode):
-                yield directory, name, info
-            elif (child := _open(name, _DIRECTORY, directory)) is not None:
-                enter(child)
-                yield directory, name, info
+            elif info := _status(name := names.pop(), directory):
+                yield info
+                if stat.S_ISDIR(info.st_mode) and (child := _open(name, _DIRECTORY, directory)) is not None:
+                    enter(child)
     finally:
         for directory, _ in stack:
             os.close(directory)
@@ -68,11 +64,10 @@ def walk(top: str) -> Iterator[tuple[int, str, os.stat_result]]:
 def measure(top: str) -> int:
     total, linked = 0, set()
     try:
-        for _, name, info in walk(top):
-            if name != ".":
-                total += max(_ENTRY_BYTES, info.st_blocks * 512) if info.st_ino not in linked else 0
-                if info.st_nlink > 1:
-                    linked.add(info.st_ino)
+        for info in walk(top):
+            total += max(_ENTRY_BYTES, info.st_blocks * 512) if info.st_ino not in linked else 0
+            if info.st_nlink > 1:
+                linked.add(info.st_ino)
     except FileNotFoundError:
         return 0
     except OSError as error:
@@ -82,22 +77,149 @@ def measure(top: str) -> int:
     return total
 
 
-def copy(source: str, target: str) -> None:
-    """Keeps owners, modes, times, attributes, holes, hard links and the overlay's marks of deletion."""
-    os.mkdir(target)
-    os.mkdir(f"{target}.links")
-    links, targets = os.open(f"{target}.links", _DIRECTORY), [os.open(target, _DIRECTORY)]
-    for directory, name, info in walk(source):
-        if name == ".":
-            _copy_metadata(directory, targets[-1], info)
-            os.close(targets.pop())
-        elif stat.S_ISDIR(info.st_mode):
-            os.mkdir(name, dir_fd=targets[-1])
-            targets.append(os.open(name, _DIRECTORY, dir_fd=targets[-1]))
-        elif stat.S_ISREG(info.st_mode):
-            _copy_file(name, directory, targets[-1], links)
-        else:
-            _copy_special(name, directory, targets[-1], info)
+def held(pid: str) -> int:
+    """`pid` is a guest. A child counts, from inside the sandbox's user namespace, where it may look."""
+    counted, answer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            with suppress(OSError):
+                disk = os.statvfs(f"/proc/{pid}/root").f_blocks
+                namespace = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+                os.chdir(f"/proc/{pid}/root/proc")
+                if os.geteuid() != 0:
+                    libc.call("setns", namespace, 0)
+                os.write(answer, b"%d" % _held_on(disk))
+        finally:
+            os._exit(0)
+    os.close(answer)
+    os.waitpid(child, 0)
+    with open(counted, "rb") as file:
+        return int(file.read() or 0)
+
+
+def _held_on(disk_blocks: int) -> int:
+    """Overlays give one disk several device numbers, so it is known by its size."""
+    sizes = {}
+    for process in filter(str.isdigit, os.listdir()):
+        with suppress(OSError):
+            for name in os.listdir(f"{process}/fd"):
+                with suppress(OSError):
+                    info = os.stat(path := f"{process}/fd/{name}")
+                    is_deleted = stat.S_ISREG(info.st_mode) and not info.st_nlink
+                    if is_deleted and os.statvfs(path).f_blocks == disk_blocks:
+                        sizes[info.st_dev, info.st_ino] = info.st_blocks * 512
+    return sum(sizes.values())
+
+
+class _Merged:
+    """A directory as an overlay shows it."""
+
+    def __init__(self, parts: list[tuple[int, int]], beneath: str | None) -> None:
+        self.parts = parts
+        """The number of each layer that has a part of it, with a descriptor. The topmost comes first."""
+        self.beneath = beneath
+        """The path whose entries it also shows from what lies beneath all the layers, if it shows any."""
+
+    def names(self) -> list[str]:
+        found = set()
+        for _, directory in self.parts:
+            with suppress(FileNotFoundError):
+                found.update(os.listdir(directory))
+        return list(found)
+
+    def close(self) -> None:
+        for _, directory in self.parts:
+            os.close(directory)
+
+
+class _Layers:
+    """Looks names up as the kernel's overlay does, from the marks that it left in the layers."""
+
+    def __init__(self, marks: str, layers: tuple[str, ...], has_more_beneath: bool) -> None:
+        self._opaque, self._redirect = f"{marks}.overlay.opaque", f"{marks}.overlay.redirect"
+        self._follows_redirects = marks == "trusted"
+        tops = [(number, os.open(layer, _DIRECTORY)) for number, layer in enumerate(layers)]
+        self.root = _Merged(tops, "" if has_more_beneath else None)
+
+    def directory(self, parent: _Merged, name: str) -> _Merged:
+        parts: list[tuple[int, int]] = []
+        for number, holder in parent.parts:
+            if (directory := _open(name, _DIRECTORY, holder)) is None:
+                if _status(name, holder):
+                    return _Merged(parts, None)  # A file or a deletion hides all that is lower.
+                continue
+            parts.append((number, directory))
+            if _attribute(directory, self._opaque) == "y":
+                return _Merged(parts, None)
+            renamed_from = _attribute(directory, self._redirect) if self._follows_redirects else ""
+            if renamed_from.startswith("/"):
+                lower = self._follow(renamed_from, below=number)
+                return _Merged(parts + lower.parts, lower.beneath)
+            name = renamed_from or name
+        return _Merged(parts, None if parent.beneath is None else f"{parent.beneath}/{name}")
+
+    def mark(self, copy: int, directory: _Merged, parent: _Merged, name: str) -> None:
+        """Make the copy show from beneath what `directory` does."""
+        usual = None if parent.beneath is None else f"{parent.beneath}/{name}"
+        if directory.beneath is None and usual is not None:
+            os.setxattr(copy, self._opaque, b"y")
+        elif directory.beneath is not None and directory.beneath != usual:
+            os.setxattr(copy, self._redirect, os.fsencode(directory.beneath))
+
+    def _follow(self, path: str, below: int) -> _Merged:
+        found = _Merged(
+            [(number, os.dup(top)) for number, top in self.root.parts[below + 1 :]], self.root.beneath
+        )
+        for name in path.split("/")[1:]:
+            parent, found = found, self.directory(found, name)
+            parent.close()
+        return found
+
+
+def _status(name: str, directory: int) -> os.stat_result | None:
+    try:
+        return os.lstat(name, dir_fd=directory)
+    except FileNotFoundError:
+        return None
+
+
+def _attribute(directory: int, name: str) -> str:
+    try:
+        return os.fsdecode(os.getxattr(directory, name))
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+            raise
+        return ""
+
+
+def copy(layers: _Layers, target: str) -> None:
+    """Keeps owners, modes, times, attributes, holes and hard links. `target` must not exist."""
+    server = os.stat(os.path.dirname(target))
+    for path in (target, f"{target}.links"):
+        os.mkdir(path, 0o755)
+        os.chown(path, server.st_uid, server.st_gid)
+    links = os.open(f"{target}.links", _DIRECTORY)
+    stack = [(layers.root, layers.root.names(), os.open(target, _DIRECTORY))]
+    while len(stack) > 1 or stack[0][1]:
+        source, names, into = stack[-1]
+        if not names:
+            _, topmost = source.parts[0]
+            _copy_metadata(topmost, into, os.fstat(topmost))
+            source.close()
+            os.close(stack.pop()[2])
+            continue
+        name = names.pop()
+        holder, info = next(((d, info) for _, d in source.parts if (info := _status(name, d))), (0, None))
+        if info is None or (stat.S_ISCHR(info.st_mode) and source.beneath is None):
+            continue  # It has gone meanwhile, or it marks a deletion and there is nothing left to hide.
+        if stat.S_ISREG(info.st_mode):
+            _copy_file(name, holder, into, links)
+        elif not stat.S_ISDIR(info.st_mode):
+            _copy_special(name, holder, into, info)
+        elif (directory := layers.directory(source, name)).parts:
+            os.mkdir(name, dir_fd=into)
+            stack.append((directory, directory.names(), os.open(name, _DIRECTORY, dir_fd=into)))
+            layers.mark(stack[-1][2], directory, source, name)
     for name in os.listdir(links):
         os.unlink(name, dir_fd=links)
 
@@ -169,9 +291,7 @@ def _copy_metadata(source: int, target: int, info: os.stat_result) -> None:
 
 def _is_kept(attribute: str) -> bool:
     namespace, _, name = attribute.partition(".")
-    if name.startswith("overlay."):
-        return name in _OVERLAY_ATTRIBUTES
-    return namespace == "user" or name.startswith("posix_acl_")
+    return not name.startswith("overlay.") and (namespace == "user" or name.startswith("posix_acl_"))
 
 
 def _copy_special(name: str, directory: int, into: int, info: os.stat_result) -> None:
@@ -190,17 +310,21 @@ def _copy_special(name: str, directory: int, into: int, info: os.stat_result) ->
     os.utime(name, ns=(info.st_atime_ns, info.st_mtime_ns), dir_fd=into, follow_symlinks=False)
 
 
-def main(verb: str, *paths: str) -> None:
+def main(id_map: str, verb: str, *arguments: str) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     os.umask(0)
     try:
-        if verb == "copy":
-            copy(*paths)
+        if id_map:
+            user_namespace.become_root(id_map)
+        if verb in ("merge", "flatten"):
+            copy(_Layers(arguments[0], arguments[2:], verb == "merge"), arguments[1])
+        elif verb == "remove":
+            os.execvp("rm", ["rm", "-rf", "--", *arguments])
         else:
-            print(*map(measure, paths))
+            print(*map(measure if verb == "measure" else held, arguments))
     except OSError as error:
-        sys.exit(error.errno)
+        sys.exit(error.errno or errno.EPERM)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,4 @@
-"""What a sandbox sees of the host.
-
-Its own files are its root directory, so that renames and hard links work between /workspace, its home and
-/tmp. Everything else is mounted on top, read-only. What the guest runs on is mounted directly under the root,
-where a sandbox cannot move it aside.
-"""
+"""What a sandbox sees of the host: its tools, and the Python that runs the guest's own programs."""
 
 import os
 import re
@@ -18,70 +13,127 @@ from typing import Self
 
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.providers.guest_bundle import STATE_DIRECTORY
+from sandkeeper_server.providers.local.cgroups import mount_path
 from sandkeeper_server.providers.local.etc import HOME
+from sandkeeper_server.providers.local.settings import LocalSettings
 
 RUNTIME = Path("/.sandkeeper")
 BUNDLE = RUNTIME / "guest"
 WORKSPACE = "/workspace"
-WRITABLE = {WORKSPACE: 0o755, HOME: 0o755, "/tmp": 0o1777, "/var/tmp": 0o1777, STATE_DIRECTORY: 0o700}
-_SPECIAL = (Path("/proc"), Path("/dev"), Path("/run"), RUNTIME)
+SPECIAL = (Path("/proc"), Path("/dev"), Path("/run"), Path("/sys"), RUNTIME)
+PACKAGE_FILES = Path("/var/lib/dpkg/info")
+"""What dpkg knows about each installed package. It is too large to copy, so it is shown like a tool."""
 
+_OWN = tuple(map(Path, (WORKSPACE, HOME, "/tmp", "/var/tmp", STATE_DIRECTORY)))
 _STANDARD_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
 @dataclass(frozen=True)
 class View:
-    binds: dict[Path, Path]
-    """The host's path for each path inside, parents first."""
+    tools: dict[Path, Path]
+    """The host's path for each tool directory inside."""
     links: dict[Path, str]
-    hidden: tuple[Path, ...]
-    """Where the data directory would show."""
+    """The tool directories that are links into /usr, as /bin is on most systems."""
+    etc: Path
+    etc_patterns: Sequence[str]
+    runtime: dict[Path, Path]
+    """The host's path for each part of `RUNTIME`."""
+    data_directory: Path
     python: Path
     standard_library: Path
     python_environment: dict[str, str]
     search_path: str
 
     @classmethod
-    def of(cls, tool_directories: Sequence[Path], etc: Path, bundle: Path, data_directory: Path) -> Self:
-        binds, links = {}, {}
-        for tool in sorted({Path(os.path.abspath(path.expanduser())) for path in tool_directories}):
+    def of(cls, settings: LocalSettings, etc: Path, bundle: Path, data_directory: Path) -> Self:
+        tools, links = {}, {}
+        named = {Path(os.path.abspath(path.expanduser())) for path in settings.local_tool_directories}
+        for tool in sorted(named):
             _check_tool_directory(tool, data_directory)
-            if not tool.is_dir() or any(parent in binds or parent in links for parent in tool.parents):
+            if not tool.is_dir() or any(parent in tools or parent in links for parent in tool.parents):
                 continue
-            # Libraries are mounted even where /lib is a link, as a sandbox could replace a link.
-            if tool.is_symlink() and str(tool) in ("/bin", "/sbin"):
+            if tool.is_symlink() and tool.parent == Path("/") and tool.resolve().parts[:2] == ("/", "usr"):
                 links[tool] = os.readlink(tool)
             else:
-                binds[tool] = tool.resolve()
-        programs = [str(tool / "bin") for tool in binds if (tool / "bin").is_dir()]
+                tools[tool] = tool.resolve()
+        programs = [str(tool / "bin") for tool in tools if (tool / "bin").is_dir()]
         extra = [directory for directory in programs if directory not in _STANDARD_PATH]
 
-        python, environment = Path(sys.executable).resolve(), {}
+        runtime, python, environment = {BUNDLE: bundle}, Path(sys.executable).resolve(), {}
         standard_library = Path(sysconfig.get_path("stdlib")).resolve()
-        if not any(python.is_relative_to(tool) for tool in binds if tool.parent == Path("/")):
+        if not any(python.is_relative_to(tool) for tool in tools if tool.parent == Path("/")):
             # Only the interpreter and its libraries, and not at their own path, which may be someone's home.
             libraries = Path(sysconfig.get_path("stdlib")).parent
             prefix = RUNTIME / "python"
-            binds |= {prefix / "bin/python3": python, prefix / libraries.name: libraries.resolve()}
+            runtime |= {prefix / "bin/python3": python, prefix / libraries.name: libraries.resolve()}
             python, standard_library = prefix / "bin/python3", prefix / libraries.name / standard_library.name
             # The system's come next. Or the loader would first try the interpreter's own path, which may lie
             # where a sandbox can write, as under /home.
             searched = (prefix / libraries.name, *_c_library_directories())
             environment = {"LD_LIBRARY_PATH": ":".join(map(str, searched))}
-        hidden = tuple(
-            inside / data_directory.relative_to(source)
-            for inside, source in binds.items()
-            if data_directory.is_relative_to(source)
-            and (os.geteuid() or is_public(data_directory, below=source))
-        )
-        binds |= {Path("/etc"): etc, BUNDLE: bundle}
         search_path = ":".join((f"{HOME}/.local/bin", *extra, *_STANDARD_PATH))
-        return cls(binds, links, hidden, python, standard_library, environment, search_path)
+        return cls(
+            tools,
+            links,
+            etc,
+            settings.local_etc_entries,
+            runtime,
+            data_directory,
+            python,
+            standard_library,
+            environment,
+            search_path,
+        )
 
     @cached_property
-    def mount_points(self) -> tuple[Path, ...]:
-        """Those that lie in the sandbox's own files."""
-        return (*_SPECIAL, *(path for path in self.binds if not path.is_relative_to(RUNTIME)))
+    def links_for_one_id(self) -> dict[Path, str]:
+        """Libraries are mounted even where /lib is a link: a guest loads them, and a link can be replaced."""
+        return {path: target for path, target in self.links.items() if path.name in ("bin", "sbin")}
+
+    @cached_property
+    def binds_for_one_id(self) -> dict[Path, Path]:
+        libraries = {path: path.resolve() for path in self.links if path not in self.links_for_one_id}
+        return self.tools | libraries | {Path("/etc"): self.etc}
+
+    @cached_property
+    def writable(self) -> dict[Path, Path]:
+        """With many ids, the tool directories that get an overlay. None may have its own layers inside."""
+        found = {
+            path: source for path, source in self.tools.items() if source not in self.data_directory.parents
+        }
+        if Path("/usr") in found and PACKAGE_FILES.is_dir():
+            found[PACKAGE_FILES] = PACKAGE_FILES
+        return found
+
+    @cached_property
+    def read_only(self) -> dict[Path, Path]:
+        """With many ids, the other tool directories, and the mounts that an overlay would not show."""
+        found = {path: source for path, source in self.tools.items() if path not in self.writable}
+        for point in sorted(_mount_points()):
+            for path, source in self.writable.items():
+                if source in point.parents and point.is_dir() and is_public(point, below=source):
+                    found[path / point.relative_to(source)] = point
+        return found
+
+    @cached_property
+    def hidden(self) -> tuple[Path, ...]:
+        """Where the data directory would show."""
+        return tuple(
+            inside / self.data_directory.relative_to(source)
+            for inside, source in (self.binds_for_one_id | self.runtime).items()
+            if self.data_directory.is_relative_to(source)
+            and (os.geteuid() or is_public(self.data_directory, below=source))
+        )
+
+    def tools_stamp(self) -> list[int]:
+        """Changes when the host installs, upgrades or removes a package."""
+        witnesses = [*self.search_path.split(":")[1:], "/etc/ld.so.cache", f"{PACKAGE_FILES.parent}/status"]
+        return [os.stat(path).st_mtime_ns for path in witnesses if os.path.exists(path)]
+
+
+def _mount_points() -> set[Path]:
+    lines = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
+    return {mount_path(line.split(" ")[4]) for line in lines}
 
 
 def is_public(path: Path, below: Path = Path("/")) -> bool:
@@ -95,8 +147,8 @@ def _c_library_directories() -> set[str]:
 
 
 def _check_tool_directory(tool: Path, data_directory: Path) -> None:
-    for own in (*map(Path, WRITABLE), *_SPECIAL, Path("/etc"), Path("/sys")):
-        if own.is_relative_to(tool) or (tool.is_relative_to(own) and str(own) not in WRITABLE):
+    for own in (*_OWN, *SPECIAL, Path("/etc")):
+        if own.is_relative_to(tool) or (tool.is_relative_to(own) and own not in _OWN):
             raise StartupError(
                 f"local_tool_directories: {tool} collides with the sandbox's own {own}; "
                 "name only the directories that hold the tools"

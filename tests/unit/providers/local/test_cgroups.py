@@ -90,7 +90,7 @@ def test_version_2_limits_are_written_and_counters_read(tmp_path):
     )
     group = Cgroup.for_sandboxes(delegating(tmp_path / "parent")).child("box")
 
-    group.create(Limits(memory_bytes=1 << 30, cpus=0.5, tasks=12, disk_bytes=0))
+    group.create(Limits(memory_bytes=1 << 30, cpus=0.5, processes=10, supervisors=2, disk_bytes=0))
     group.set_frozen(True)
 
     names = ("memory.max", "memory.swap.max", "pids.max", "cpu.max", "cgroup.freeze")

@@ -8,12 +8,12 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.providers.contract import ProviderContext
 from sandkeeper_server.providers.local import diagnosis, plugin
-from sandkeeper_server.providers.local.root_files import Owner
 
 
 def open_provider(tmp_path, **settings):
     return plugin.open(
-        plugin.settings(**settings), ProviderContext("0" * 16, tmp_path / "data/local", Clock())
+        plugin.settings(local_launcher="bubblewrap", **settings),
+        ProviderContext("0" * 16, tmp_path / "data/local", Clock()),
     )
 
 
@@ -91,4 +91,4 @@ def test_the_kernels_settings_pick_the_fix(tmp_path, name, text, fix):
     (tmp_path / name).parent.mkdir(parents=True)
     (tmp_path / name).write_text(text)
 
-    assert fix in diagnosis.explain("it failed", Path("/usr/bin/bwrap"), Owner(65531, 65531), tmp_path)
+    assert fix in diagnosis.explain("it failed", Path("/usr/bin/bwrap"), 65531, tmp_path)

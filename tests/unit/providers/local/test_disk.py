@@ -48,6 +48,12 @@ class Disk(Clock):
         self.measured += map(str, trees)
         return [self.sizes[str(tree)] * MIB for tree in trees]
 
+    def guest_pids(self, uids):
+        return {}
+
+    async def held_open(self, guests):
+        return []
+
     def kill_for_disk(self, record, why):
         self.killed.append(self.records.pop(record.instance.sandbox_uid).instance.sandbox_uid)
 

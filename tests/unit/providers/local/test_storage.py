@@ -4,10 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandkeeper_server.errors import SandkeeperError
-from sandkeeper_server.providers.local.root_files import Owner
-from sandkeeper_server.providers.local.storage import Storage
-
-OWNER = Owner(os.geteuid(), os.getegid())
+from sandkeeper_server.providers.local.storage import Origin, Storage
 
 
 class Crash(BaseException):
@@ -18,11 +15,11 @@ def snapshot(storage, uid, name):
     root, draft = storage.root(uid), storage.new_draft(name)
     draft.mkdir()
     (draft / name).touch()
-    storage.add_snapshot(name, draft, root.layers[0] if root.layers else None)
+    storage.add_snapshot(name, draft, root.layers[0] if root.layers else None, root.origin)
 
 
 def create(storage, uid, snapshot_uid=None):
-    storage.begin(uid, snapshot_uid)
+    storage.begin(uid, snapshot_uid, Origin(many_ids=True))
     storage.finish_in_place(uid)
 
 
@@ -40,7 +37,7 @@ def history(storage):
 
 def survives(directory, monkeypatch, steps):
     """Whether the history ends within this many changes to the disk."""
-    storage, remaining = Storage(directory, OWNER), iter(range(steps))
+    storage, remaining = Storage(directory), iter(range(steps))
 
     def or_crash(change):
         def counted(*arguments, **options):
@@ -68,7 +65,7 @@ def test_a_crash_at_any_step_loses_no_layer_in_use_and_leaks_none(tmp_path, monk
         directory = tmp_path / str(steps)
         directory.mkdir()
         finished = survives(directory, monkeypatch, steps)
-        storage = Storage(directory, OWNER)
+        storage = Storage(directory)
 
         storage.sweep()
 

@@ -7,19 +7,19 @@ from pathlib import Path
 import pytest
 
 import sandkeeper_server
-from sandkeeper_server.providers.local import system_calls
+from sandkeeper_guest.runtime import libc
 
 
 def test_a_pidfd_signals_its_process_and_no_later_one():
-    with subprocess.Popen(["sleep", "999"]) as process, open(system_calls.pidfd_open(process.pid)) as handle:
-        system_calls.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+    with subprocess.Popen(["sleep", "999"]) as process, open(libc.pidfd_open(process.pid)) as handle:
+        libc.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
         with pytest.raises(ProcessLookupError):
-            system_calls.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+            libc.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
 
 
 def test_a_memory_file_is_not_inherited():
-    with open(system_calls.memfd_create("test")) as file:
+    with open(libc.memfd_create("test")) as file:
         assert not os.get_inheritable(file.fileno())
 
 

@@ -1,4 +1,4 @@
-"""Starts one program under bubblewrap, as the first process of a sandbox.
+"""Starts a guest under bubblewrap, for hosts that let nothing else make namespaces. It has one id.
 
 The chain is `sh` (joins the cgroup), `unshare` (changes a root server's user), `bwrap`, the program. No step
 needs the server to fork, which would be slow for a process of its size, and bubblewrap never runs as root.
@@ -11,20 +11,23 @@ import json
 import os
 import platform
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from sandkeeper_server.providers.local import mounts, seccomp, system_calls
-from sandkeeper_server.providers.local.cgroups import Cgroup
-from sandkeeper_server.providers.local.etc import HOSTNAME, USER_ID
-from sandkeeper_server.providers.local.limits import Limits
+from sandkeeper_guest.launcher import mounts, root_files
+from sandkeeper_guest.runtime import libc
+from sandkeeper_server.providers import guest_bundle
+from sandkeeper_server.providers.id_map import USER_ID
+from sandkeeper_server.providers.local import layout, seccomp
+from sandkeeper_server.providers.local.etc import HOSTNAME
+from sandkeeper_server.providers.local.launch import Launch, Started
 from sandkeeper_server.providers.local.processes import Process
-from sandkeeper_server.providers.local.root_files import Owner, RootFiles, prepare_root
-from sandkeeper_server.providers.local.view import RUNTIME, View, is_public
+from sandkeeper_server.providers.local.view import BUNDLE, View, is_public
 
 _ENTER = """
 umask 022; ulimit -c 0; ulimit -f "$1" 2>/dev/null; shift
@@ -43,30 +46,19 @@ _ISOLATION = (
 _STAGE = Path("/tmp")
 
 
-@dataclass(frozen=True)
-class Launch:
-    argv: Sequence[str]
-    root: RootFiles
-    limits: Limits
-    cgroup: Cgroup
-    output: int
-    status: int
-    """Bubblewrap writes JSON lines to this descriptor, the last with the exit code."""
-    inherited: Sequence[int] = ()
-
-
-@dataclass(frozen=True)
-class Launcher:
-    bubblewrap: Path
+@dataclass
+class Bubblewrap:
+    program: Path
     unshare: Path | None
     """Set exactly when the server is root. Unlike `setpriv`, it asks no name service about a numeric id."""
-    owner: Owner
     view: View
-    directory: Path
-    """Holds all sandboxes' files and layers."""
+    python_options: Sequence[str]
+    supervisors = 2
 
-    def start(self, launch: Launch) -> tuple[subprocess.Popen[bytes], Process | None]:
-        """Bubblewrap's monitor, and the first process unless it failed at once. Blocks for milliseconds."""
+    def close(self) -> None:
+        """Nothing runs between launches."""
+
+    def start(self, launch: Launch, record: Callable[[Started], None]) -> None:
         # An overlay's directories must not change once it is mounted, and a root server mounts it first.
         is_mounted_first = bool(self.unshare and launch.root.layers)
         if is_mounted_first:
@@ -75,9 +67,7 @@ class Launcher:
             with ExitStack() as theirs:
                 report, reporter = _pipe(ours, theirs)
                 listener, instructions = _pipe(theirs, ours)
-                rules = theirs.enter_context(
-                    open(system_calls.memfd_create("seccomp"), "wb", buffering=0)
-                ).fileno()
+                rules = theirs.enter_context(open(libc.memfd_create("seccomp"), "wb", buffering=0)).fileno()
                 os.pwrite(rules, seccomp.program(platform.machine()), 0)
                 descriptors = {
                     "--args": listener.fileno(),
@@ -86,11 +76,11 @@ class Launcher:
                     "--json-status-fd": launch.status,
                 }
                 if self.unshare:
-                    monitor, staged = mounts.in_private_mounts(
-                        lambda: self._spawn_as_root(launch, descriptors)
-                    )
+                    # A thread can have a mount namespace of its own, for the process that it spawns.
+                    with ThreadPoolExecutor(1, "local-mounts") as thread:
+                        monitor, staged = thread.submit(self._spawn_as_root, launch, descriptors).result()
                 else:
-                    monitor, staged = self._spawn([self.bubblewrap], launch, descriptors), {}
+                    monitor, staged = self._spawn([self.program], launch, descriptors), {}
             try:
                 if not is_mounted_first:
                     self._prepare_root(launch)
@@ -103,39 +93,37 @@ class Launcher:
                 raise
             info = report.read()
             first = Process.find(json.loads(info)["child-pid"], parent=monitor.pid) if info else None
-            return monitor, first
+            record(Started(first, monitor))
 
     def _prepare_root(self, launch: Launch) -> None:
-        points = (*self.view.mount_points, *launch.cgroup.shown_inside)
-        prepare_root(launch.root, points, self.view.links, self.owner)
+        user = launch.ids.uid, launch.ids.gid
+        root_files.prepare(layout.root_plan(launch, self.view, user, user, (os.geteuid(), os.getegid())))
+        if launch.root.layers:
+            _work_directory(launch).mkdir(exist_ok=True)
 
     def _spawn_as_root(
         self, launch: Launch, descriptors: dict[str, int]
     ) -> tuple[subprocess.Popen[bytes], dict[Path, Path]]:
         """Bubblewrap finds what it mounts by path, so what its user cannot reach is staged where it can."""
         root, staged = launch.root, {}
+        mounts.enter_namespace()
+        if root.layers:
+            # The overlay covers its own top layer, and is then staged as that would be.
+            options, work = "redirect_dir=on", str(_work_directory(launch))
+            mounts.overlay(str(root.top), list(map(str, root.layers)), options, str(root.top), work)
+        binds = [Path(step["source"]) for step in layout.mounts(launch, self.view) if step["source"]]
+        closed = [source for source in (self.program, *binds) if not _is_reachable(source.parent)]
         with ExitStack() as stack:
-            os.chdir(self.directory)
-            sources = (self.bubblewrap, *self.view.binds.values(), *launch.cgroup.shown_inside.values())
-            closed = [source for source in sources if not _is_reachable(source.parent)]
             handles = {}
-            for source in closed if root.layers else [*closed, root.top]:
+            for source in (*closed, root.top):
                 handles[source] = os.open(source, os.O_PATH)
                 stack.callback(os.close, handles[source])
-            mounts.mount_tmpfs(_STAGE)
+            mounts.tmpfs(str(_STAGE), "mode=755,size=4k")
             for source, handle in handles.items():
                 staged[source] = _STAGE / str(handle)
-                mounts.bind(handle, staged[source])
-        if root.layers:
-            staged[root.top] = _STAGE / "root"
-            staged[root.top].mkdir()
-            top, work, *layers = (
-                path.relative_to(self.directory) for path in (root.top, root.work, *root.layers)
-            )
-            mounts.mount_overlay(staged[root.top], layers, top, work)
-        become = (str(self.unshare), f"--setuid={self.owner.uid}", f"--setgid={self.owner.gid}")
-        bubblewrap = staged.get(self.bubblewrap, self.bubblewrap)
-        return self._spawn([*become, bubblewrap], launch, descriptors), staged
+                mounts.bind(f"/proc/self/fd/{handle}", str(staged[source]))
+        become = (str(self.unshare), f"--setuid={launch.ids.uid}", f"--setgid={launch.ids.gid}")
+        return self._spawn([*become, staged.get(self.program, self.program)], launch, descriptors), staged
 
     def _spawn(
         self, program: Sequence[str | Path], launch: Launch, descriptors: dict[str, int]
@@ -145,15 +133,17 @@ class Launcher:
         for name, value in self.view.python_environment.items():
             words += ["--setenv", name, value]
         words.append("--")
-        if "pids" not in launch.cgroup.directories and counts_processes_by_namespace():
-            words += ["/bin/sh", "-c", _LIMIT_PROCESSES, str(launch.limits.tasks - 1)]
+        if launch.max_tasks:
+            words += ["/bin/sh", "-c", _LIMIT_PROCESSES, str(launch.max_tasks)]
+        python, *boot = guest_bundle.module_argv(str(self.view.python), str(BUNDLE), "boot")
+        words += [python, launch.label, *self.python_options, *boot, *launch.arguments]
         enter = ["/bin/sh", "-c", _ENTER, "sandkeeper", str(launch.limits.disk_bytes // 512)]
         return subprocess.Popen(
-            [*enter, *launch.cgroup.entrances, "--", *program, *words, *launch.argv],
+            [*enter, *launch.cgroup.entrances, "--", *program, *words],
             stdin=subprocess.DEVNULL,
             stdout=launch.output,
             stderr=launch.output,
-            pass_fds=(*descriptors.values(), *launch.inherited),
+            pass_fds=(*descriptors.values(), launch.listener),
             cwd="/",
             env={},
             start_new_session=True,
@@ -162,30 +152,26 @@ class Launcher:
     def _mount_options(self, launch: Launch, staged: dict[Path, Path]) -> list[str | Path]:
         root, words = launch.root, list[str | Path]()
         if root.layers and root.top not in staged:
-            words += [*overlay_sources(root.layers), "--overlay", root.top, root.work, "/"]
+            words += [word for layer in reversed(root.layers) for word in ("--overlay-src", str(layer))]
+            words += ["--overlay", root.top, _work_directory(launch), "/"]
         else:
             words += ["--bind", staged.get(root.top, root.top), "/"]
-        tmpfs = ("--size", str(launch.limits.tmpfs_bytes), "--tmpfs")
-        words += ["--proc", "/proc", "--dev", "/dev"]
-        words += ["--perms", "1777", *tmpfs, "/dev/shm", *tmpfs, "/run", "--size", "4096", "--tmpfs", RUNTIME]
-        for inside, source in (self.view.binds | launch.cgroup.shown_inside).items():
-            words += ["--ro-bind", staged.get(source, source), inside]
-        for path in self.view.hidden:
-            words += ["--size", "4096", "--tmpfs", path]
-        for path in (Path("/dev"), RUNTIME, *self.view.hidden):
-            words += ["--remount-ro", path]
+        for step in layout.mounts(launch, self.view):
+            source, mode = Path(step["source"]), ("--perms", f"{step['mode']:o}")
+            options: dict[str, Sequence[str | Path]] = {
+                "bind": ["--ro-bind", staged.get(source, source)],
+                "tmpfs": [*mode, "--size", str(step["size"]), "--tmpfs"],
+                "directory": [*mode, "--dir"],
+                "proc": ["--proc"],
+                "dev": ["--dev"],
+                "read-only": ["--remount-ro"],
+            }
+            words += [*options[step["kind"]], step["target"]]
         return words
 
 
-def overlay_sources(layers: Sequence[Path]) -> list[str | Path]:
-    """Bubblewrap takes the lowest layer first."""
-    return [word for layer in reversed(layers) for word in ("--overlay-src", str(layer))]
-
-
-def counts_processes_by_namespace() -> bool:
-    """Whether RLIMIT_NPROC applies to each user namespace, as it does since Linux 5.14."""
-    major, minor = platform.release().replace("-", ".").split(".")[:2]
-    return (int(major), int(minor)) >= (5, 14)
+def _work_directory(launch: Launch) -> Path:
+    return launch.root.top.with_name("work")
 
 
 def _pipe(reading: ExitStack, writing: ExitStack) -> tuple[BinaryIO, BinaryIO]:

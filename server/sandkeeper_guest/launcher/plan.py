@@ -1,0 +1,82 @@
+"""What the server sends to the launcher, in `marshal`'s format. Only type checkers import this module.
+
+Ids are as the launcher knows them: the host's under a root server, and otherwise those of the user namespace
+that the launcher made for itself. Relative paths begin at the local provider's directory.
+"""
+
+from typing import Literal, TypedDict
+
+Ids = tuple[int, int]
+"""A uid and a gid."""
+IdRanges = list[tuple[int, int, int]]
+"""Each is the first id inside, the first id outside, and a count."""
+Entry = tuple[bytes | str | None, int, Ids]
+"""A file's bytes, a link's target or None for a directory; then its mode and its owner."""
+MountKind = Literal["bind", "tmpfs", "directory", "proc", "dev", "read-only"]
+"""A bind is read-only. "directory" only makes one, and "read-only" changes an earlier mount."""
+
+
+class StagePlan(TypedDict):
+    id_map: str
+    """For `become_root`. Empty under a root server, whose launcher stays the host's root."""
+    root: Ids
+    uids: IdRanges
+    gids: IdRanges
+    tools: list[str]
+    """The host's directories that sandboxes may write over."""
+    skeleton: dict[str, Entry]
+    """The lowest layer of a sandbox that uses the host's tools, parents first."""
+    modules: list[str]
+    """All that a guest can come to import."""
+
+
+class Mount(TypedDict):
+    kind: MountKind
+    target: str
+    source: str
+    size: int
+    mode: int
+
+
+class RootPlan(TypedDict):
+    top: str
+    top_entry: Entry
+    layers: list[str]
+    """Those of snapshots, topmost first."""
+    base: list[str]
+    """The layers beneath those: an image's, or the stage's skeleton."""
+    tools: list[str]
+    """Where the stage's tools go, in their order, or none."""
+    owner: Ids
+    """Of the directories that `furniture` does not name."""
+    furniture: dict[str, Entry]
+    """What a sandbox with no files and no snapshot begins with, parents first."""
+    directories: list[str]
+    """These must be real directories at each start."""
+    links: dict[str, str]
+    """And these must be links, directly under the root."""
+    claim: bool
+    """Give `directories` and their parents to `owner`, in files that were made when there was one id."""
+
+
+class SandboxPlan(TypedDict):
+    label: str
+    """What `ps` shows as the guest's argument."""
+    cgroups: list[str]
+    """The files that a process writes 0 to, to join."""
+    root: RootPlan
+    mounts: list[Mount]
+    privileged: bool
+    """The launcher is the host's root, so overlays keep their marks in `trusted.` attributes."""
+    uids: IdRanges
+    gids: IdRanges
+    guest_id: int
+    capabilities: list[int]
+    hostname: str
+    max_file_bytes: int
+    max_tasks: int | None
+    """Set where no cgroup counts them."""
+    seccomp: bytes
+    listener: int
+    """The number that `arguments` give to the guest's listening socket."""
+    arguments: list[str]

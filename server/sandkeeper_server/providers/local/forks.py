@@ -1,0 +1,187 @@
+"""Starts guests as forks of a launcher, which `sandkeeper_guest.launcher` describes."""
+
+from __future__ import annotations
+
+import errno
+import marshal
+import os
+import platform
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from sandkeeper_guest.launcher import stage
+from sandkeeper_guest.runtime import libc
+from sandkeeper_server.providers import guest_bundle, guest_imports
+from sandkeeper_server.providers.id_map import USER_ID, IdMap
+from sandkeeper_server.providers.local import layout, seccomp
+from sandkeeper_server.providers.local.etc import HOSTNAME
+from sandkeeper_server.providers.local.launch import Launch, Started
+from sandkeeper_server.providers.local.processes import Process
+from sandkeeper_server.providers.local.skeleton import skeleton
+from sandkeeper_server.providers.local.view import BUNDLE, View
+
+if TYPE_CHECKING:
+    from sandkeeper_guest.launcher.plan import IdRanges, Ids, SandboxPlan, StagePlan
+
+_PATIENCE = 60
+ROOT_CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "NET_BIND_SERVICE": 10,
+    "SYS_CHROOT": 18,
+}
+
+
+class Forks:
+    """It starts a launcher when it has none, and when the host's packages have changed under the last."""
+
+    supervisors = 1
+
+    def __init__(self, view: View, ids: IdMap, directory: Path) -> None:
+        self._view = view
+        self._ids = ids
+        self._directory = directory
+        self._is_root = os.geteuid() == 0
+        self._lock = threading.Lock()
+        self._requests: socket.socket | None = None
+        self._tools_stamp: list[int] = []
+        self.tools_are_editable = False
+        """Whether root in a sandbox can change the host's tools, as it sees them. Known after a start."""
+
+    def start(self, launch: Launch, record: Callable[[Started], None]) -> None:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                self._send([theirs.fileno(), launch.listener, launch.output, launch.status])
+            plan = marshal.dumps(self._plan(launch))  # type: ignore[arg-type]
+            ours.settimeout(_PATIENCE)
+            try:
+                parent, child = ours.recv(64).split()
+            except (ValueError, TimeoutError, ConnectionError):
+                self.close()
+                raise OSError(errno.EAGAIN, "the launcher did not answer") from None
+            if parent == b"error":
+                raise OSError(int(child), os.strerror(int(child)))
+            record(Started(Process.find(int(child), parent=int(parent))))
+            with suppress(ConnectionError):  # The fork has ended, and its output says why.
+                ours.sendall(plan)
+
+    def close(self) -> None:
+        with self._lock:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        if self._requests is not None:
+            self._requests.close()
+            self._requests = None
+
+    def _send(self, descriptors: list[int]) -> None:
+        with self._lock:
+            stamp = self._view.tools_stamp() if self._ids.many else []
+            if self._requests is not None and stamp == self._tools_stamp:
+                with suppress(ConnectionError, TimeoutError):
+                    socket.send_fds(self._requests, [b"1"], descriptors)
+                    return
+            self._let_go()
+            self._requests, self._tools_stamp = self._start_launcher(), stamp
+            socket.send_fds(self._requests, [b"1"], descriptors)
+
+    def _start_launcher(self) -> socket.socket:
+        (self._directory / stage.DIRECTORY).mkdir(exist_ok=True)
+        python, bundle = os.path.realpath(sys.executable), self._view.runtime[BUNDLE].name
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, _memory_file("plan") as plan, _memory_file("errors") as errors:
+            os.pwrite(plan.fileno(), marshal.dumps(self._stage_plan()), 0)  # type: ignore[arg-type]
+            inherited = (plan.fileno(), theirs.fileno())
+            forker = [*guest_bundle.module_argv(python, bundle, "launcher.forker"), str(theirs.fileno())]
+            try:
+                subprocess.run(
+                    [
+                        *guest_bundle.module_argv(python, bundle, "launcher.stage"),
+                        *map(str, inherited),
+                        *forker,
+                    ],
+                    stdin=subprocess.DEVNULL,
+                    stdout=errors,
+                    stderr=errors,
+                    pass_fds=inherited,
+                    cwd=self._directory,
+                    env={"PATH": os.environ.get("PATH", os.defpath)},
+                    start_new_session=True,
+                    timeout=_PATIENCE,
+                    check=False,
+                )
+                theirs.close()
+                ours.settimeout(_PATIENCE)
+                if not (greeting := ours.recv(64)):
+                    said = os.pread(errors.fileno(), 4000, 0).decode(errors="replace").strip()
+                    raise OSError(errno.EIO, f"the launcher did not start: {said}")
+            except BaseException:
+                ours.close()
+                raise
+        self.tools_are_editable = greeting == stage.EDITABLE
+        return ours
+
+    def _stage_plan(self) -> StagePlan:
+        ids = self._ids
+        root, _ = self._owners(ids)
+        return {
+            "id_map": "" if self._is_root else ids.argument,
+            "root": root,
+            "uids": ids.uids,
+            "gids": ids.gids,
+            "tools": list(map(str, self._view.writable.values())) if ids.many else [],
+            "skeleton": skeleton(self._view, root) if ids.many else {},
+            "modules": guest_imports.all_modules(),
+        }
+
+    def _plan(self, launch: Launch) -> SandboxPlan:
+        ids, (root, user) = launch.ids, self._owners(launch.ids)
+        # With one id in an image, that id is root: it owns all of the image's files.
+        guest_id = 0 if ids.many or launch.image_layers is not None else USER_ID
+        uids: IdRanges = [(guest_id, user[0], 1)]
+        gids: IdRanges = [(guest_id, user[1], 1)]
+        if ids.many:
+            uids, gids = (
+                [(inside, outside if self._is_root else inside, count) for inside, outside, count in ranges]
+                for ranges in (ids.uids, ids.gids)
+            )
+        return {
+            "label": launch.label,
+            "cgroups": list(map(str, launch.cgroup.entrances)),
+            "root": layout.root_plan(launch, self._view, root, user, launcher=(0, 0)),
+            "mounts": layout.mounts(launch, self._view),
+            "privileged": self._is_root,
+            "uids": uids,
+            "gids": gids,
+            "guest_id": guest_id,
+            "capabilities": list(ROOT_CAPABILITIES.values()) if ids.many else [],
+            "hostname": HOSTNAME,
+            "max_file_bytes": launch.limits.disk_bytes,
+            "max_tasks": launch.max_tasks,
+            "seccomp": seccomp.program(platform.machine()),
+            "listener": launch.listener,
+            "arguments": list(launch.arguments),
+        }
+
+    def _owners(self, ids: IdMap) -> tuple[Ids, Ids]:
+        """A sandbox's root and its default user, as the launcher knows them. With one id, they are one."""
+        if self._is_root:
+            return (ids.uids[0][1], ids.gids[0][1]), (ids.uid, ids.gid)
+        user = (USER_ID, USER_ID) if self._ids.many else (0, 0)
+        return (0, 0) if ids.many else user, user
+
+
+def _memory_file(name: str) -> BinaryIO:
+    return open(libc.memfd_create(name), "r+b", buffering=0)

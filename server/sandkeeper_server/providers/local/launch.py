@@ -1,0 +1,62 @@
+"""What it takes to start one guest, whichever way it is started."""
+
+import platform
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from sandkeeper_server.providers.id_map import IdMap
+from sandkeeper_server.providers.local.cgroups import Cgroup
+from sandkeeper_server.providers.local.limits import Limits
+from sandkeeper_server.providers.local.processes import Process
+from sandkeeper_server.providers.local.storage import RootFiles
+
+
+@dataclass(frozen=True)
+class Launch:
+    label: str
+    """An argument of each process of the launch. Python ignores it; `ps` shows it."""
+    arguments: Sequence[str]
+    """The guest's own."""
+    root: RootFiles
+    image_layers: Sequence[str] | None
+    """Topmost first. None for a sandbox that uses the host's tools."""
+    ids: IdMap
+    limits: Limits
+    cgroup: Cgroup
+    listener: int
+    output: int
+    status: int
+    """JSON lines are written to this descriptor, the last with the exit code."""
+
+    @property
+    def max_tasks(self) -> int | None:
+        """For RLIMIT_NPROC, where that stands in for a cgroup. The guest is one of them."""
+        is_needed = "pids" not in self.cgroup.directories and counts_processes_by_namespace()
+        return self.limits.processes + 1 if is_needed else None
+
+
+@dataclass(frozen=True)
+class Started:
+    guest: Process | None
+    """None if it failed at once."""
+    monitor: subprocess.Popen[bytes] | None = None
+    """Bubblewrap's process outside the sandbox."""
+
+
+class Launcher(Protocol):
+    supervisors: int
+    """How many of the processes in a sandbox's cgroup are not the caller's."""
+
+    def start(self, launch: Launch, record: Callable[[Started], None]) -> None:
+        """Calls `record` as soon as the processes are known. Blocks for milliseconds."""
+
+    def close(self) -> None:
+        """Sandboxes go on."""
+
+
+def counts_processes_by_namespace() -> bool:
+    """Whether RLIMIT_NPROC applies to each user namespace, as it does since Linux 5.14."""
+    major, minor = platform.release().replace("-", ".").split(".")[:2]
+    return (int(major), int(minor)) >= (5, 14)
