@@ -62,7 +62,7 @@ def _defaults(options: dict[str, str], assignments: list[str]) -> Defaults:
         workdir = workdir or os.getcwd().rstrip("/")
     for assignment in assignments:
         name, _, env[name] = assignment.partition("=")
-    return Defaults(env, options.get("--user", ""), workdir)
+    return Defaults(env, options.get("--user", ""), workdir, options.get("--sudo-client"))
 
 
 def _fetch_listener(path: str) -> _socket.socket:

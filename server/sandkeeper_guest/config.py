@@ -26,10 +26,12 @@ _PROXY_ENV = {
 class Defaults:
     """The provider's, or the image's, settings for what a spec leaves out."""
 
-    def __init__(self, env: dict[str, str], user: str, workdir: str) -> None:
+    def __init__(self, env: dict[str, str], user: str, workdir: str, sudo_client: str | None = None) -> None:
         self.env = env
         self.user = user
         self.workdir = workdir or "/workspace"
+        self.sudo_client = sudo_client
+        """The shell command that runs `sudo.client`. None is the guest's own Python, and empty is none."""
 
 
 class Config:
@@ -41,7 +43,12 @@ class Config:
         self.port = op.port
         self.health_check = op.health_check
         self.workdir = os.path.normpath(os.path.join(defaults.workdir, op.workdir))
-        self._has_users = op.users
+        self.has_users = op.users
+        self.sudo = op.sudo
+        self.sudo_client = defaults.sudo_client
+        self.sudo_directories: list[str] = []
+        """With sudo on, those that have the command. Every PATH gets the first, unless it has one of them."""
+        self.spec_env = op.env
         self._env = defaults.env | op.env
         self.user = users.current()
         self.user = self.find_user(op.user or defaults.user)
@@ -63,13 +70,23 @@ class Config:
 
     def environment(self, user: users.User) -> dict[str, str]:
         """The environment that a session or a program begins with, less `live_env`."""
-        return _DEFAULT_ENV | {"HOME": user.home, "USER": user.name, "LOGNAME": user.name} | self._env
+        identity = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name}
+        return self.with_sudo_on_path(_DEFAULT_ENV | identity | self._env)
+
+    def with_sudo_on_path(self, env: dict[str, str]) -> dict[str, str]:
+        if (
+            self.sudo_directories
+            and "PATH" in env
+            and set(env["PATH"].split(":")).isdisjoint(self.sudo_directories)
+        ):
+            return env | {"PATH": f"{self.sudo_directories[0]}:{env['PATH']}"}
+        return env
 
     def find_user(self, name: str) -> users.User:
         """The user that a request names, or the sandbox's own when it names none."""
         if not name:
             return self.user
-        if self._has_users:
+        if self.has_users:
             return users.find(name)
         if name not in (self.user.name, str(self.user.uid), f"{self.user.uid}:{self.user.gid}"):
             message = f"user: this provider has only the user {self.user.name!r}; leave the field empty"

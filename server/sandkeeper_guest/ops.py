@@ -8,6 +8,7 @@ from time import monotonic
 from sandkeeper_guest.outbox import NOTICES_OWED
 from sandkeeper_guest.protocol import supervision as ops
 from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.sudo import service as sudo
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 async def configure(guest: Guest, call: Call, op: ops.Configure) -> ops.GuestStatus:
     is_first = not guest.configured
     guest.configure(op)
+    if is_first:
+        sudo.start(guest)  # The main command starts only at the next turn of the loop, so it has sudo too.
     if is_first and guest.state.read(NOTICES_OWED, 1):
         _load_sessions(guest)  # That reports the background commands which the last instance lost.
     return _status(guest)

@@ -72,3 +72,5 @@ class SandboxSpec(_Value):
     idle_action: IdleAction = IdleAction.STOP
     ttl: float | None = None
     """Seconds from creation to expiry. None and zero are never."""
+    sudo: bool | None = None
+    """In a request, None leaves it to the provider. In a stored spec, None is off."""

@@ -352,7 +352,10 @@ type SandboxSpec struct {
 	// What happens after `idle_timeout`.
 	IdleAction IdleAction `protobuf:"varint,15,opt,name=idle_action,json=idleAction,proto3,enum=sandkeeper.v1.IdleAction" json:"idle_action,omitempty"`
 	// Destroy the sandbox this long after its creation. Unset or zero is never.
-	Ttl           *durationpb.Duration `protobuf:"bytes,16,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Ttl *durationpb.Duration `protobuf:"bytes,16,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// The default user, and no other, may become root with `sudo`. Unset, it is on for a local sandbox with no
+	// image and no `user` where the host allows, and off elsewhere. A returned spec always has it set.
+	Sudo          *bool `protobuf:"varint,17,opt,name=sudo,proto3,oneof" json:"sudo,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -497,6 +500,13 @@ func (x *SandboxSpec) GetTtl() *durationpb.Duration {
 		return x.Ttl
 	}
 	return nil
+}
+
+func (x *SandboxSpec) GetSudo() bool {
+	if x != nil && x.Sudo != nil {
+		return *x.Sudo
+	}
+	return false
 }
 
 // A check that runs inside the sandbox. Set exactly one of `http_path`, `tcp_port` and `command`.
@@ -1176,7 +1186,7 @@ var File_sandkeeper_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_sandkeeper_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
-	"\x1bsandkeeper/v1/sandbox.proto\x12\rsandkeeper.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bsandkeeper/v1/command.proto\x1a\x1asandkeeper/v1/stream.proto\"\xd1\x06\n" +
+	"\x1bsandkeeper/v1/sandbox.proto\x12\rsandkeeper.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bsandkeeper/v1/command.proto\x1a\x1asandkeeper/v1/stream.proto\"\xf3\x06\n" +
 	"\vSandboxSpec\x12\x1a\n" +
 	"\bprovider\x18\x01 \x01(\tR\bprovider\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\tR\x05image\x12\x1f\n" +
@@ -1197,13 +1207,15 @@ const file_sandkeeper_v1_sandbox_proto_rawDesc = "" +
 	"\fidle_timeout\x18\x0e \x01(\v2\x19.google.protobuf.DurationR\vidleTimeout\x12:\n" +
 	"\vidle_action\x18\x0f \x01(\x0e2\x19.sandkeeper.v1.IdleActionR\n" +
 	"idleAction\x12+\n" +
-	"\x03ttl\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x1a6\n" +
+	"\x03ttl\x18\x10 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x17\n" +
+	"\x04sudo\x18\x11 \x01(\bH\x00R\x04sudo\x88\x01\x01\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a<\n" +
 	"\x0eSecretEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf8\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
+	"\x05_sudo\"\xf8\x01\n" +
 	"\vHealthCheck\x12\x1b\n" +
 	"\thttp_path\x18\x01 \x01(\tR\bhttpPath\x12\x19\n" +
 	"\btcp_port\x18\x02 \x01(\x05R\atcpPort\x12\x18\n" +
@@ -1384,6 +1396,7 @@ func file_sandkeeper_v1_sandbox_proto_init() {
 	}
 	file_sandkeeper_v1_command_proto_init()
 	file_sandkeeper_v1_stream_proto_init()
+	file_sandkeeper_v1_sandbox_proto_msgTypes[0].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -39,6 +39,8 @@ class SandboxOptions(TypedDict, total=False):
     secret_env: Mapping[str, str] | None
     """As `env`, but encrypted at rest and never returned or logged."""
     user: str | None
+    sudo: bool | None
+    """The default user may become root. By default it is on for a local sandbox with no image and no user."""
     workdir: Text | None
     main_command: CommandLine | None
     """Runs at every start; the sandbox stops when it ends. A string is given to `sh -c`."""
@@ -118,6 +120,7 @@ def sandbox_spec(options: SandboxOptions) -> sandbox_pb2.SandboxSpec:
         idle_timeout=duration("idle_timeout", options.get("idle_timeout")),
         idle_action=enum_value(sandbox_pb2.IdleAction, "idle_action", options.get("idle_action")),
         ttl=duration("ttl", options.get("ttl")),
+        sudo=_switch("sudo", options.get("sudo")),
     )
 
 
@@ -177,6 +180,13 @@ def _health_check(check: HealthCheck | None) -> sandbox_pb2.HealthCheck | None:
         timeout=duration("health_check.timeout", check.timeout),
         failure_threshold=check.failure_threshold or 0,
     )
+
+
+def _switch(name: str, value: object) -> bool | None:
+    """Text such as "false" must not count as true."""
+    if value is None or isinstance(value, bool):
+        return value
+    raise wrong_type(name, "True or False", value)
 
 
 def _refuse_unknown(options: Mapping[str, object], known: frozenset[str]) -> None:

@@ -62,6 +62,7 @@ class SandboxSpec:
     idle_timeout: float | None
     idle_action: IdleAction
     ttl: float | None
+    sudo: bool = False
 
 
 @dataclass(frozen=True)
@@ -224,6 +225,7 @@ class ProviderCapabilities:
     snapshots: bool
     copy_on_write_forks: bool
     network_modes: tuple[NetworkMode, ...]
+    sudo: bool = False
 
 
 @dataclass(frozen=True)

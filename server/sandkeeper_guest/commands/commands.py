@@ -74,6 +74,7 @@ class Commands:
         script, stdin = call.body[: op.script_bytes], call.body[op.script_bytes :]
         size = len(call.body) + sum(map(len, op.argv))
         request = Request(op, script, session.user(op.user))
+        request.env = guest.config.with_sudo_on_path(request.env)
         queued = not (background or op.argv or op.terminal or op.own_shell)
         self._check_room(size)
         if queued:

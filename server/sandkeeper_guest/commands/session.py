@@ -106,7 +106,7 @@ class Session:
 
     def _environment(self, user: User) -> dict[str, str]:
         own: dict[str, str] = self.record["env"]
-        return self._guest.config.environment(user) | own
+        return self._guest.config.environment(user) | self._guest.config.with_sudo_on_path(own)
 
     def _live_environment(self) -> dict[str, str]:
         live = self._guest.config.live_env

@@ -1,6 +1,11 @@
 """What the server and the guest agree on. Running guests outlive upgrades, so things here are only added."""
 
-FEATURES = ("command.exec:own_shell", "command.stream_exec:own_shell", "command.start:own_shell")
+FEATURES = (
+    "command.exec:own_shell",
+    "command.stream_exec:own_shell",
+    "command.start:own_shell",
+    "guest.configure:sudo",
+)
 """Each "op" and "op:argument" that the first release lacks. A guest lists the ones it has in its HELLO, and
 the server refuses a call that needs another: an older guest would ignore an argument that it does not know.
 """

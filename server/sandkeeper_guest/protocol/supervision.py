@@ -60,6 +60,7 @@ class Configure(Op[GuestStatus], name="guest.configure"):
     secret_env: dict[str, str]
     proxy: bool
     users: bool
+    sudo: bool = False
 
 
 class GetStatus(Op[GuestStatus], name="guest.status"): ...

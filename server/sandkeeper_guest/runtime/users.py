@@ -12,7 +12,7 @@ _MAX_ID = 2**32 - 2
 
 
 class User:
-    __slots__ = ("gid", "groups", "home", "name", "uid")
+    __slots__ = ("gid", "groups", "home", "name", "shell", "uid")
 
     def __init__(self, name: str, uid: int, gid: int, groups: list[int], home: str) -> None:
         self.name = name
@@ -20,6 +20,7 @@ class User:
         self.gid = gid
         self.groups = groups
         self.home = home
+        self.shell = "/bin/sh"
 
     @property
     def is_guest(self) -> bool:
@@ -50,6 +51,7 @@ def find(text: str) -> User:
     account = next((entry for entry in accounts if name in (entry[0], entry[2]) and _is_id(entry[3])), None)
     if account is not None:
         user = User(account[0], int(account[2]), int(account[3]), [], account[5] or "/")
+        user.shell = "".join(account[6:7]) or user.shell
     elif _is_id(name):
         user = User(name, int(name), 0, [], "/")
     else:

@@ -47,6 +47,7 @@ def read_spec(spec: pb.SandboxSpec) -> SandboxSpec:
         idle_timeout=fields.optional_seconds("spec.idle_timeout", spec),
         idle_action=_read_choice("spec.idle_action", spec, IdleAction.STOP),
         ttl=fields.optional_seconds("spec.ttl", spec),
+        sudo=spec.sudo if spec.HasField("sudo") else None,
     )
 
 
@@ -138,6 +139,7 @@ def spec_message(spec: SandboxSpec) -> pb.SandboxSpec:
         idle_timeout=fields.duration(spec.idle_timeout),
         idle_action=pb.IdleAction.Value(f"IDLE_ACTION_{spec.idle_action.name}"),
         ttl=fields.duration(spec.ttl),
+        sudo=bool(spec.sudo),
     )
 
 

@@ -21,7 +21,7 @@ class Placement:
     providers: Mapping[str, SandboxProvider]
 
     def resolve(self, spec: SandboxSpec, snapshot: SnapshotRecord | None) -> SandboxSpec:
-        """The spec with its provider filled in. Raises if that provider cannot enforce it."""
+        """The spec with its provider and `sudo` filled in. Raises if that provider cannot enforce it."""
         if snapshot is not None:
             for field, own in (("provider", snapshot.provider), ("image", snapshot.image)):
                 if getattr(spec, field) not in ("", own):
@@ -37,7 +37,10 @@ class Placement:
             raise InvalidArgument(
                 "spec.provider", f"this server has no provider {spec.provider!r}; it has: {known}"
             )
-        self.providers[spec.provider].capabilities.least.check(spec.resources)
+        can = self.providers[spec.provider].capabilities
+        if spec.sudo is None:
+            spec = spec.model_copy(update={"sudo": can.sudo_by_default and not spec.image and not spec.user})
+        can.least.check(spec.resources)
         self.providers[spec.provider].check(spec)
         return spec
 

@@ -76,6 +76,8 @@ class Guest:
             proxy=config.proxy,
             users=config.users,
         )
+        if spec.sudo:
+            op.sudo = True
         return await self._report(op, deadline)
 
     async def wait_ready(self, deadline: Deadline) -> GuestStatus:

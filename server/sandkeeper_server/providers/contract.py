@@ -62,6 +62,10 @@ class LeastResources:
 class Capabilities:
     images: bool = False
     users: bool = False
+    sudo: bool = False
+    """The guest is root, and the command line that started it can be run by every user of the sandbox."""
+    sudo_by_default: bool = False
+    """A spec with no image and no user has sudo unless it says otherwise."""
     gpus: bool = False
     cpu_limit: bool = False
     memory_limit: bool = False
@@ -151,6 +155,7 @@ class SandboxProvider(ABC):
             raise ProviderError(Reason.USER_UNSUPPORTED, f"spec.user: {why}")
         for field, asked, possible in (
             ("image", spec.image, can.images),
+            ("sudo", spec.sudo, can.sudo),
             ("snapshot_id", spec.snapshot_id, can.snapshots),
             ("resources.gpu", resources.gpu, can.gpus),
             ("resources.cpus", resources.cpus, can.cpu_limit),

@@ -50,6 +50,7 @@ class SandkeeperConfig(BaseModel):
     snapshot_id: str | None = None
     env: dict[str, str] = {}
     user: str | None = None
+    sudo: bool | None = None
     workdir: str | None = None
     cpus: float | None = None
     memory_bytes: ByteSize | None = None

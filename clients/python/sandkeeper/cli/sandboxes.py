@@ -107,6 +107,7 @@ def get(ctx: typer.Context, sandbox: SandboxId, as_json: Json = False) -> None:
         "Provider": spec.provider,
         "Image": spec.image,
         "Snapshot": spec.snapshot_id,
+        "Sudo": spec.sudo and "on",
         "Labels": display.pairs(info.labels),
         "Main command": shlex.join(spec.main_command),
         "Last exit": info.last_exit and info.last_exit.describe(),

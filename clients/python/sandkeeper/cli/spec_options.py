@@ -39,6 +39,9 @@ def _spec(
     env: Env = None,
     secret: Secrets = None,
     user: User = None,
+    sudo: Annotated[
+        bool | None, _option("--sudo/--no-sudo", help="Let its user become root. On for a plain local one.")
+    ] = None,
     workdir: Workdir = None,
     cpus: Annotated[float | None, _option(help="Limit its CPU time, in cores.")] = None,
     memory: Annotated[
@@ -62,6 +65,7 @@ def _spec(
         env=values.variables(env),
         secret_env=values.variables(secret),
         user=user,
+        sudo=sudo,
         workdir=workdir,
         cpus=cpus,
         memory_bytes=memory,

@@ -235,6 +235,7 @@ class SandboxSpec(_message.Message):
     IDLE_TIMEOUT_FIELD_NUMBER: _builtins.int
     IDLE_ACTION_FIELD_NUMBER: _builtins.int
     TTL_FIELD_NUMBER: _builtins.int
+    SUDO_FIELD_NUMBER: _builtins.int
     provider: _builtins.str
     """`local`, `docker`, `modal` or another from GetServerInfo. Empty is the snapshot's provider, or the
     default one, or with an image one that takes images.
@@ -253,6 +254,10 @@ class SandboxSpec(_message.Message):
     """What to do when the main command ends or the sandbox dies."""
     idle_action: Global___IdleAction.ValueType
     """What happens after `idle_timeout`."""
+    sudo: _builtins.bool
+    """The default user, and no other, may become root with `sudo`. Unset, it is on for a local sandbox with no
+    image and no `user` where the host allows, and off elsewhere. A returned spec always has it set.
+    """
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Environment variables for every command."""
@@ -304,12 +309,15 @@ class SandboxSpec(_message.Message):
         idle_timeout: _duration_pb2.Duration | None = ...,
         idle_action: Global___IdleAction.ValueType = ...,
         ttl: _duration_pb2.Duration | None = ...,
+        sudo: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["health_check", b"health_check", "idle_timeout", b"idle_timeout", "network", b"network", "resources", b"resources", "ttl", b"ttl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_sudo", b"_sudo", "health_check", b"health_check", "idle_timeout", b"idle_timeout", "network", b"network", "resources", b"resources", "sudo", b"sudo", "ttl", b"ttl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "health_check", b"health_check", "idle_action", b"idle_action", "idle_timeout", b"idle_timeout", "image", b"image", "main_command", b"main_command", "network", b"network", "port", b"port", "provider", b"provider", "resources", b"resources", "restart_policy", b"restart_policy", "secret_env", b"secret_env", "snapshot_id", b"snapshot_id", "ttl", b"ttl", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sudo", b"_sudo", "env", b"env", "health_check", b"health_check", "idle_action", b"idle_action", "idle_timeout", b"idle_timeout", "image", b"image", "main_command", b"main_command", "network", b"network", "port", b"port", "provider", b"provider", "resources", b"resources", "restart_policy", b"restart_policy", "secret_env", b"secret_env", "snapshot_id", b"snapshot_id", "sudo", b"sudo", "ttl", b"ttl", "user", b"user", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__sudo: _TypeAlias = _typing.Literal["sudo"]  # noqa: Y015
+    _WhichOneofArgType__sudo: _TypeAlias = _typing.Literal["_sudo", b"_sudo"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sudo) -> _WhichOneofReturnType__sudo | None: ...
 
 Global___SandboxSpec: _TypeAlias = SandboxSpec  # noqa: Y015
 

@@ -54,6 +54,7 @@ class DockerProvider(SandboxProvider):
     capabilities = Capabilities(
         images=True,
         users=True,
+        sudo=True,
         cpu_limit=True,
         memory_limit=True,
         process_limit=True,

@@ -38,6 +38,7 @@ class ModalProvider(SandboxProvider):
     capabilities = Capabilities(
         images=True,
         users=True,
+        sudo=True,
         gpus=True,
         cpu_limit=True,
         memory_limit=True,
