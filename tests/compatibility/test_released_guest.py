@@ -7,7 +7,9 @@ from sandkeeper_guest.protocol.op import Op
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.link.commands import CommandRequest, Commands
 from sandkeeper_server.link.files import Files
+from sandkeeper_server.link.guest import GuestConfig
 from sandkeeper_server.link.tunnels import connect_to_port
+from sandkeeper_server.spec import SandboxSpec
 from tests.compatibility.conversation import converse
 from tests.harness.bare_guest import BareGuest
 from tests.harness.refusals import refused
@@ -97,3 +99,10 @@ async def test_a_status_has_the_fields_that_a_released_server_requires(tmp_path)
     async with BareGuest(tmp_path) as bare:
         with bare.guest.link.open(supervision.GetStatus(), soon()) as stream:
             assert required <= (await stream.end()).header.keys()
+
+
+async def test_a_released_guest_is_not_left_to_ignore_sudo(tmp_path):
+    async with BareGuest(tmp_path, release=1) as bare:
+        config = GuestConfig(sandbox_uid="u", instance_id="i", generation=1, spec=SandboxSpec(sudo=True))
+        with refused("GUEST_OUTDATED"):
+            await bare.guest.configure(config, soon())

@@ -61,14 +61,14 @@ def serve(config: Config) -> None:
     # A reader must see the end of the output as soon as the command and the client have closed it.
     for fd in (is_running, *descriptors[:4]):
         os.close(fd)
-    select.select([running, connection], [], [])
+    select.select([running, CONNECTION_FD], [], [])
     messages.send(connection, messages.STARTED)
     _watch(connection, pid, children, terminal)
 
 
 def _watch(connection: _socket.socket, pid: int, children: SignalQueue, terminal: int | None) -> None:
     while True:
-        ready, _, _ = select.select([children.fd, connection], [], [])
+        ready, _, _ = select.select([children.fd, CONNECTION_FD], [], [])
         children.take()
         changed, status = os.waitpid(pid, os.WNOHANG | os.WUNTRACED)
         if changed and os.WIFSTOPPED(status):
@@ -79,7 +79,7 @@ def _watch(connection: _socket.socket, pid: int, children: SignalQueue, terminal
             code = os.waitstatus_to_exitcode(status)
             messages.send(connection, messages.KILLED if code < 0 else messages.EXITED, abs(code))
             return
-        if connection in ready:
+        if CONNECTION_FD in ready:
             try:
                 kind, number = messages.receive(connection)
             except EOFError:
@@ -142,7 +142,8 @@ def _run(request: Request, terminal: int | None, config: Config, caller: User) -
         return
     argv = options.argv
     if options.login or options.shell:
-        shell = target.shell if options.login else request.env.get("SHELL") or caller.shell
+        callers = "/bin/sh" if caller.shell.endswith(("/nologin", "/false")) else caller.shell
+        shell = target.shell if options.login else request.env.get("SHELL") or callers
         argv = [shell, "-c", " ".join(map(_escaped, argv))] if argv else [shell]
     if terminal is not None:
         target.take_ownership(terminal)
