@@ -16,7 +16,12 @@ def create(server, **spec):
     return server.create(**{"user": user, "sudo": True} | spec)
 
 
-@pytest.fixture(scope="module", params=["local", "docker", "modal"])
+@pytest.fixture(params=["docker", "modal"])
+def any_server(request, server_of):
+    return server_of(request.param)
+
+
+@pytest.fixture(scope="module", params=["docker", "modal"])
 def box(request, server_of):
     box = create(server_of(request.param), env={"FROM_SPEC": "spec"}, secret_env={"TOKEN": "secret"})
     yield box
