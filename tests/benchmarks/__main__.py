@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from tests.benchmarks import density, fan_out, latency, report, scale, throughput
+from tests.benchmarks import density, fan_out, latency, pulls, report, scale, throughput
 from tests.benchmarks.measuring import machine
 
 BENCHMARKS = {
@@ -9,6 +9,8 @@ BENCHMARKS = {
     for benchmark in (
         latency.commands,
         latency.starts,
+        latency.images,
+        pulls.pulls,
         latency.forks,
         throughput.streams,
         density.idle,

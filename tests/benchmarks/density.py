@@ -31,7 +31,7 @@ def idle():
         "PSS of each of 1,000 idle sandboxes",
         Figure(memory, unit="MiB"),
         "the target",
-        Figure(8, unit="MiB"),
+        Figure(3.2, unit="MiB"),
         1,
     )
     yield Row(

@@ -9,7 +9,7 @@ from sandkeeper.v1 import session_service_pb2
 from tests.benchmarks import baselines
 from tests.benchmarks.measuring import Row, empty_call, interleaved, running_server, timed
 from tests.conftest import scratch_directory
-from tests.harness import docker_backend
+from tests.harness import docker_backend, local_image_backend
 
 _GIBIBYTE_IN_20000_FILES = """
 for d in $(seq 100); do mkdir $d; head -c $((200 * 53688)) /dev/urandom | split -b 53688 - $d/; done
@@ -58,7 +58,7 @@ def starts():
             return echo(sleeper)()
 
         create, bare, woken = interleaved(100, first_result(server), baselines.bare_bubblewrap, wake)
-        yield Row("Create to first result", create, "bare bubblewrap", bare, 5)
+        yield Row("Create to first result", create, "bare bubblewrap", bare, 4)
         yield Row("Wake to first result", woken, "a create", create, 1)
         try:
             engine = stack.enter_context(
@@ -70,6 +70,16 @@ def starts():
         run = ("run", "--rm", "--network=none", docker_backend.DEBIAN, "bash", "-c", "echo hi")
         create, docker = interleaved(30, first_result(server), lambda: timed(engine.docker, *run))
         yield Row("Create to first result", create, "`docker run --rm`", docker, 1 / 5)
+
+
+def images():
+    with (
+        scratch_directory() as directory,
+        local_image_backend.backend(directory) as backend,
+        running_server(backend=backend) as server,
+    ):
+        create, bare = interleaved(100, first_result(server), baselines.bare_bubblewrap)
+    yield Row("Create from a pulled image to first result", create, "bare bubblewrap", bare, 4)
 
 
 def forks():

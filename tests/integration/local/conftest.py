@@ -20,7 +20,7 @@ _OTHER_USERS = {
 }
 
 
-def server_run_by(user, directory, **settings):
+def server_run_by(user, directory, backend=None, **settings):
     """`user` is one of `LEVELS`, or that followed by "-bubblewrap"."""
     user, _, launcher = user.partition("-")
     if launcher:
@@ -29,7 +29,7 @@ def server_run_by(user, directory, **settings):
         uid, python = _OTHER_USERS[user]
         os.chown(directory, uid, uid)
         settings["command"] = (*python, "-m", "sandkeeper_server")
-    return closing(Server(directory, **settings))
+    return closing(Server(directory, backend, **settings))
 
 
 def capabilities_of(server):

@@ -1,0 +1,63 @@
+"""Layers that the worker merges show what the kernel's overlay showed before."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from sandkeeper_server.providers.local import tree_worker
+
+paths = st.lists(st.sampled_from("ab"), min_size=1, max_size=3).map("/".join)
+steps = st.one_of(
+    st.builds("mkdir -p {}".format, paths),
+    st.builds("rm -r {}".format, paths),
+    st.builds("rm -r {0}; mkdir {0}".format, paths),
+    st.builds("echo $RANDOM >> {}/file".format, paths),
+    st.builds("mv -T {} {}".format, paths, paths),
+    st.builds("mv -T {} {}-moved".format, paths, paths),
+    st.builds("rm -r {0}; ln -s nowhere {0}".format, paths),
+)
+SCRIPT = r"""
+mkdir -p base/{a,b}/{a,b}/{a,b} mount empty; for d in $(find base -type d); do echo $d > $d/file; done
+show() {
+  mount -t overlay x mount -o redirect_dir=on,lowerdir=$1
+  (cd mount; find | sort; grep -r . | sort); umount mount
+}
+lower=base; layers=()
+for changes in "$@"; do
+  n=$((n + 1)); mkdir $n work$n
+  mount -t overlay x mount -o redirect_dir=on,index=off,metacopy=off \
+    -o lowerdir=$lower,upperdir=$n,workdir=work$n
+  (cd mount; eval "$changes") 2>/dev/null; umount mount
+  lower=$n:$lower; layers=($n "${layers[@]}")
+done
+$WORKER '' merge trusted $PWD/merged "${layers[@]}"
+$WORKER '' flatten trusted $PWD/flat "${layers[@]}" base
+show $lower; echo =; show merged:base; echo =; cd flat; find | sort; grep -r . | sort
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounting with redirects needs root")
+@settings(max_examples=25)
+@given(st.lists(st.lists(steps, min_size=1, max_size=4).map("; ".join), min_size=1, max_size=4))
+@example(["mv a/a b/c", "mv b d; rm d/c/file", "mv d/c/a a/e; mkdir b; mv a/b b/f"])
+@example(["mv a c", "mv c d; rm -r d/a; mkdir d/a", "mv b/a d/a/x", "mv d a"])
+def test_merged_layers_show_the_same_files_over_their_base(changes):
+    with tempfile.TemporaryDirectory() as directory:
+        done = subprocess.run(
+            ["unshare", "--mount", "bash", "-c", SCRIPT, "bash", *changes],
+            cwd=directory,
+            env=os.environ | {"WORKER": f"{sys.executable} -P {Path(tree_worker.__file__)}"},
+            capture_output=True,
+            text=True,
+        )
+
+    layered, merged, flat = done.stdout.split("=\n")
+    assert done.stderr == ""
+    assert "./file" in layered
+    assert layered == merged == flat
