@@ -60,6 +60,19 @@ class StateDirectory:
             except OSError:
                 pass
             self.write(_OWNER_MARKER, self._sandbox_uid)
+        if os.getuid() == 0:
+            self._close_to_others()
+
+    def _close_to_others(self) -> None:
+        """It holds the state of root's shells, and may date from when the sandbox had only one user."""
+        try:
+            os.chown(self.path, 0, 0)
+            os.chmod(self.path, 0o700)
+            for entry in os.scandir(self.path):
+                if entry.is_symlink():
+                    os.unlink(entry.path)
+        except OSError:
+            pass
 
     def repair(self) -> None:
         """Put the marker back if it was deleted; without it the next instance would start afresh."""

@@ -2,6 +2,7 @@
 
 root/        where a fork puts its sandbox's root together
 skeleton/    /etc and the usual directories, beneath a sandbox that uses the host's tools
+under/       a link for `sudo`, beneath every image
 tools/N/     for each tool directory: `host` shows it, and `directories` lies over that
 """
 
@@ -13,6 +14,7 @@ import stat
 import sys
 
 from sandkeeper_guest.launcher import mounts, privileges, root_files, user_namespace
+from sandkeeper_guest.sudo import installation
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 DIRECTORY = "stage"
 ROOT, SKELETON, MODULES = (f"{DIRECTORY}/{name}" for name in ("root", "skeleton", "modules"))
+UNDER_IMAGES = f"{DIRECTORY}/under"
 EDITABLE, NEW_FILES_ONLY = b"editable", b"new files only"
 """The launcher's first message, which says what sandboxes can do in the host's tool directories."""
 
@@ -49,12 +52,27 @@ def main() -> None:
     with open(MODULES, "w") as modules:
         modules.write(" ".join(plan["modules"]))
     editable = [_show_tool(source, tool(number), plan) for number, source in enumerate(plan["tools"])]
+    _add_sudo(UNDER_IMAGES, installation.USUAL_PLACE, plan["root"])
+    if "/usr" in plan["tools"]:
+        for link in installation.LINKS:
+            if root_files.is_real_directory("", os.path.dirname(link)):
+                over_usr = f"{tool(plan['tools'].index('/usr'))}/directories"
+                _add_sudo(over_usr, link.removeprefix("/usr"), plan["root"])
     os.write(int(sys.argv[2]), EDITABLE if all(editable) else NEW_FILES_ONLY)
     # A guest never executes anew, so the /proc/PID/exe of its children is this file on the host. It may
     # belong to the user that sandboxes run as, and must not be writable by that way.
     python, *_ = command = sys.argv[3:]
     mounts.bind_read_only(python, python)
     os.execve(python, command, {})
+
+
+def _add_sudo(layer: str, link: str, owner: Ids) -> None:
+    """A guest that finds its link in a shared layer need not write one, which would slow its start."""
+    names = link.split("/")
+    for depth in range(1, len(names)):
+        if not os.path.isdir(directory := layer + "/".join(names[:depth])):
+            root_files.make(directory, (None, 0o755, owner))
+    root_files.make(layer + link, (installation.SCRIPT, 0, owner))
 
 
 def _show_tool(source: str, place: str, plan: StagePlan) -> bool:

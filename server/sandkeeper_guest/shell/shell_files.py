@@ -26,6 +26,9 @@ class ShellFiles:
     def build(self) -> None:
         self.remove()
         parent = os.path.dirname(self._directory)
+        # If root deletes it from a /run that all may write, another user can put their own in its place.
+        if os.path.lexists(parent) and os.lstat(parent).st_uid != os.getuid():
+            remove_tree(parent)
         os.makedirs(parent, exist_ok=True)
         if not os.access(parent, os.W_OK | os.X_OK):
             os.chmod(parent, 0o755)

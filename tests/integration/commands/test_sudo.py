@@ -5,23 +5,23 @@ import pytest
 from tests.harness.commands import call, follow, outcome, processes, result_of, start, wait_for_file
 from tests.harness.waiting import wait_for
 
-# The Debian test image has `app`, and every image has `nobody`.
-USERS = {"docker": "app", "modal": "daemon"}
+PLACES = ("local", "local_image", "docker", "modal")
 PROMPT = b"ready> "
 
 
 def create(server, **spec):
     """Its default user is not root, and has /workspace."""
-    user = USERS.get(server.backend.spec.get("provider"), "")
+    place = server.backend.spec
+    user = "daemon" if place.get("provider") == "modal" else "app" if place else ""
     return server.create(**{"user": user, "sudo": True} | spec)
 
 
-@pytest.fixture(params=["docker", "modal"])
+@pytest.fixture(params=PLACES)
 def any_server(request, server_of):
     return server_of(request.param)
 
 
-@pytest.fixture(scope="module", params=["docker", "modal"])
+@pytest.fixture(scope="module", params=PLACES)
 def box(request, server_of):
     box = create(server_of(request.param), env={"FROM_SPEC": "spec"}, secret_env={"TOKEN": "secret"})
     yield box

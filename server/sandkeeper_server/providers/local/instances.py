@@ -16,6 +16,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from sandkeeper_guest.sudo import installation
 from sandkeeper_server.link.stream import ByteStream, SocketStream
 from sandkeeper_server.providers.contract import Instance, InstanceInfo
 from sandkeeper_server.providers.guest_bundle import guest_argv, module_argv, remove_bundles
@@ -27,6 +28,7 @@ from sandkeeper_server.providers.local.launch import Launch, Started
 from sandkeeper_server.providers.local.limits import Limits
 from sandkeeper_server.providers.local.processes import Process, with_argument
 from sandkeeper_server.providers.local.storage import RootFiles
+from sandkeeper_server.providers.local.sudo import PackedPython, client_in_image, client_on_host_tools
 from sandkeeper_server.providers.local.threads import Threads
 from sandkeeper_server.providers.local.view import WORKSPACE
 
@@ -76,7 +78,12 @@ class Instances:
                 self._adopt(record)
             else:
                 path.unlink()
-        in_use = {host.bundle.name, *(record.bundle for record in self.records.values())}
+        self._packed_python = PackedPython(host.bundle.parent)
+        in_use = {
+            host.bundle.name,
+            self._packed_python.name,
+            *(record.bundle for record in self.records.values()),
+        }
         remove_bundles(host.bundle.parent, keep=in_use)
 
     def _adopt(self, record: Record) -> None:
@@ -102,13 +109,14 @@ class Instances:
         return record is not None and record.instance == instance
 
     def launch(
-        self, instance: Instance, root: RootFiles, image: Image | None, limits: Limits
+        self, instance: Instance, root: RootFiles, image: Image | None, limits: Limits, *, sudo: bool
     ) -> InstanceInfo:
         """It blocks. The guest accepts connections from now on, though it answers only once it is up."""
         uid, ids = instance.sandbox_uid, self._host.ids_for(root.origin)
         sandbox = self._sandbox(uid)
         cgroup = self._host.cgroup_for(instance.instance_id)
-        record = Record(instance, cgroup, limits.disk_bytes, bundle=self._host.bundle.name)
+        runtime = self._packed_python.directory() if image and sudo else None
+        record = Record(instance, cgroup, limits.disk_bytes, bundle=(runtime or self._host.bundle).name)
         with ExitStack() as stack:
             journal = stack.enter_context(open(self._running / uid, "wb", buffering=0))
             journal.write(_RECORD.dump_json(record) + b"\n")
@@ -134,7 +142,7 @@ class Instances:
 
             launch = Launch(
                 label=record.label,
-                arguments=self._guest_arguments(listener.fileno(), image, ids.many),
+                arguments=self._guest_arguments(listener.fileno(), image, ids.many, sudo),
                 root=root,
                 image_layers=[str(layer) for layer in reversed(image.layers)] if image else None,
                 ids=ids,
@@ -143,18 +151,24 @@ class Instances:
                 listener=listener.fileno(),
                 output=output,
                 status=status,
+                runtime=runtime,
             )
             self._host.launcher.start(launch, note)
         guest = self.records[uid].guest
         return InstanceInfo(instance, running=guest is not None, pid=guest.pid if guest else None)
 
-    def _guest_arguments(self, listener: int, image: Image | None, has_users: bool) -> list[str]:
+    def _guest_arguments(self, listener: int, image: Image | None, has_users: bool, sudo: bool) -> list[str]:
         if image:
             env, user, workdir = image.env, image.user, image.workdir
+            sudo_client = client_in_image() if sudo else ""
         else:
             env, user, workdir = {"PATH": self._host.view.search_path, "LANG": "C.UTF-8"}, USER, WORKSPACE
+            sudo_client = client_on_host_tools(self._host.view)
+            if not has_users:
+                # /usr is the host's own here, so only PATH can lead to the `sudo` that says why it fails.
+                env["PATH"] = env["PATH"].replace(":", f":{installation.DIRECTORY}:", 1)
         argv = guest_argv("", "", listen=listener, env=env, user=user if has_users else "", workdir=workdir)
-        return argv[len(module_argv("", "", "boot")) :]
+        return [*argv[len(module_argv("", "", "boot")) :], "--sudo-client", sudo_client]
 
     async def undo_launch(self, uid: str) -> None:
         """No command has run in a launch that raised an error, so the same instance may be tried again."""

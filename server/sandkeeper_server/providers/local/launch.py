@@ -4,6 +4,7 @@ import platform
 import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from sandkeeper_server.providers.id_map import IdMap
@@ -29,6 +30,8 @@ class Launch:
     output: int
     status: int
     """JSON lines are written to this descriptor, the last with the exit code."""
+    runtime: Path | None = None
+    """For a sandbox from an image, the directory to show as /.sandkeeper."""
 
     @property
     def max_tasks(self) -> int | None:

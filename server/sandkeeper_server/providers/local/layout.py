@@ -45,7 +45,7 @@ def root_plan(launch: Launch, view: View, root: Ids, user: Ids, launcher: Ids) -
         "claim": False,
     }
     if launch.image_layers is not None:
-        plan["base"] = list(launch.image_layers)
+        plan["base"] = [*launch.image_layers, stage.UNDER_IMAGES]
         plan["furniture"] = {"/etc": (None, 0o755, root)} | {
             f"/etc/{name}": (text.encode(), 0o644, root) for name, text in NETWORK_FILES.items()
         }
@@ -93,7 +93,7 @@ def mounts(launch: Launch, view: View) -> list[Mount]:
         _step("tmpfs", "/run", size=memory, mode=_SHARED),
         _step("directory", "/run/lock", mode=_SHARED),
         _step("tmpfs", "/sys"),
-        _step("tmpfs", RUNTIME),
+        _step("bind", RUNTIME, source=launch.runtime) if launch.runtime else _step("tmpfs", RUNTIME),
     ]
     binds, hidden = {Path(path): Path(path) for path in _FROM_SYS} | launch.cgroup.shown_inside, list[Path]()
     if launch.image_layers is None:

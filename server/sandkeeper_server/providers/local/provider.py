@@ -64,6 +64,8 @@ class LocalProvider(SandboxProvider):
         self.capabilities = Capabilities(
             images=not host.why_no_images,
             users=host.ids.current.many,
+            sudo=host.ids.current.many,
+            sudo_by_default=host.ids.current.many,
             cpu_limit="cpu" in controllers,
             memory_limit="memory" in controllers,
             process_limit="pids" in controllers or counts_processes_by_namespace(),
@@ -130,7 +132,7 @@ class LocalProvider(SandboxProvider):
                 origin = Origin((await self._images[ids].pull(request.spec.image, deadline)).digest, ids.many)
             root = await self._make_files(uid, request.snapshot, origin)
         try:
-            info = await in_thread(self._launch, instance, root, limits)
+            info = await in_thread(self._launch, instance, root, limits, bool(request.spec.sudo))
         except OSError:
             await self._instances.undo_launch(uid)
             raise
@@ -139,13 +141,13 @@ class LocalProvider(SandboxProvider):
             self._disk.began_empty(instance)
         return info
 
-    def _launch(self, instance: Instance, root: RootFiles, limits: Limits) -> InstanceInfo:
+    def _launch(self, instance: Instance, root: RootFiles, limits: Limits, sudo: bool) -> InstanceInfo:
         origin, ids, image = root.origin, self.host.ids_for(root.origin), None
         if origin.image:
             if not self.capabilities.images:
                 raise ProviderError(Reason.SPEC_UNSUPPORTED, f"spec.image: {self.host.why_no_images}")
             image = self._images[ids].get(origin.image)
-        info = self._instances.launch(instance, root, image, limits)
+        info = self._instances.launch(instance, root, image, limits, sudo=sudo)
         if ids.many and not origin.many_ids:
             self._storage.set_origin(instance.sandbox_uid, replace(origin, many_ids=True))
         return info

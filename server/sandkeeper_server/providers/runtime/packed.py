@@ -51,12 +51,18 @@ def loader_argv(root: str = MOUNT_POINT) -> list[str]:
 def archive(subdirectory: str = ".") -> bytes:
     """The runtime as a tar, which ends with `LAST_ENTRY`. It blocks."""
     with tempfile.TemporaryDirectory(prefix="sandkeeper-runtime-") as directory:
-        try:
-            _assemble(Path(directory))
-        except (OSError, subprocess.SubprocessError) as error:
-            message = f"cannot pack the server's Python for containers: {error}"
-            raise ProviderError(Reason.PROVIDER_FAILED, message) from error
+        _assemble(Path(directory))
         return _tar(f"{subdirectory}/{LAST_ENTRY}", b"", tree=(directory, subdirectory))
+
+
+def directory_name() -> str:
+    """`guest_bundle.remove_bundles` takes it for a bundle, and so removes those of earlier versions."""
+    return f"guest-with-python-{digest()}"
+
+
+def build(target: Path) -> Path:
+    """The runtime as a directory, unless `target` is there already. It blocks."""
+    return guest_bundle.publish(target, _assemble)
 
 
 def forwarder(subdirectory: str) -> bytes:
@@ -87,6 +93,14 @@ def _tar(last_name: str, last_content: bytes, tree: tuple[str, str] | None = Non
 
 
 def _assemble(root: Path) -> None:
+    try:
+        _copy_parts(root)
+    except (OSError, subprocess.SubprocessError) as error:
+        message = f"cannot pack the server's Python for images: {error}"
+        raise ProviderError(Reason.PROVIDER_FAILED, message) from error
+
+
+def _copy_parts(root: Path) -> None:
     interpreter = Path(os.path.realpath(sys.executable))
     standard_library = root / sys.platlibdir / Path(sysconfig.get_path("stdlib")).name
     extensions = standard_library / "lib-dynload"
@@ -102,6 +116,7 @@ def _assemble(root: Path) -> None:
             guest_bundle.precompile(standard_library / name, str(name))
     loader = _own_loader()
     _copy(loader, root / "loader")
+    (root / "loader").chmod(0o755)
     _copy(interpreter, root / "bin/python")
     for soname, library in _libraries(loader, binaries).items():
         _copy(library, root / "lib" / soname)
