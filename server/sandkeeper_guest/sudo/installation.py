@@ -24,17 +24,17 @@ _PREFER_THE_IMAGES = f"""\
 for own in {USUAL_PLACE} {USUAL_PLACE}{_SET_ASIDE}; do [ -u $own ] && exec $own "$@"; done
 """
 _WITHOUT_A_CLIENT = """\
-if [ "$(id -u)" = 0 ]; then
-    while :; do
-        case $1 in
-            -[EHnSk] | --preserve-env | --non-interactive) shift ;;
-            --) shift; exec env "$@" ;;
-            -* | "") break ;;
-            *) exec env "$@" ;;
-        esac
-    done
-fi
-echo 'sudo: {why}' >&2
+[ "$(id -u)" = 0 ] || {{ echo 'sudo: {why}' >&2; exit 1; }}
+switch=
+while :; do
+    case $1 in
+        -[EHnSk] | --preserve-env | --non-interactive) shift ;;
+        -u) [ $# -gt 2 ] && command -v runuser >/dev/null || break; switch=$2; shift 2 ;;
+        -[!-]* | --?* | "") break ;;
+        *) [ "$1" != -- ] || shift; exec ${{switch:+runuser -u "$switch" --}} env "$@" ;;
+    esac
+done
+echo 'sudo: these options need a sandbox that was created with sudo=True (--sudo)' >&2
 exit 1
 """
 _OFF = "it is off in this sandbox; create one with sudo=True (--sudo), or run this as user root"

@@ -150,3 +150,9 @@ def test_wrong_arguments_get_one_line_that_points_to_the_help(cli, arguments):
 def test_completion_offers_sandbox_ids(cli, box):
     words = {"COMP_WORDS": f"sandkeeper logs {box.id[:-1]}", "COMP_CWORD": "2"}
     assert cli(_SANDKEEPER_COMPLETE="complete_bash", **words).split() == [box.id]
+
+
+def test_sudo_can_be_switched_off(cli, label):
+    name = cli("create", "--no-sudo", "-l", label).strip()
+    assert json.loads(cli("get", name, "--json"))["spec"]["sudo"] is False
+    cli("rm", name)

@@ -1,11 +1,15 @@
+import shutil
 import signal
 
 import pytest
 
+from sandkeeper.v1 import file_service_pb2
+from tests.conftest import PROVIDERS
 from tests.harness.commands import call, follow, outcome, processes, result_of, start, wait_for_file
-from tests.harness.waiting import wait_for
+from tests.harness.docker_backend import BUSYBOX, GVISOR
+from tests.harness.server import fails_with
+from tests.harness.waiting import PATIENCE, wait_for
 
-PLACES = ("local", "local_image", "docker", "modal")
 PROMPT = b"ready> "
 
 
@@ -16,12 +20,7 @@ def create(server, **spec):
     return server.create(**{"user": user, "sudo": True} | spec)
 
 
-@pytest.fixture(params=PLACES)
-def any_server(request, server_of):
-    return server_of(request.param)
-
-
-@pytest.fixture(scope="module", params=PLACES)
+@pytest.fixture(scope="module", params=PROVIDERS)
 def box(request, server_of):
     box = create(server_of(request.param), env={"FROM_SPEC": "spec"}, secret_env={"TOKEN": "secret"})
     yield box
@@ -229,5 +228,72 @@ def test_the_main_command_has_it_at_every_start(any_server):
         wait_for(lambda: box.exec("cat ids").stdout.text == "0\n")
         box.call("StopSandbox")
         wait_for(lambda: box.exec("cat ids").stdout.text == "0\n0\n")
+    finally:
+        box.destroy()
+
+
+@pytest.mark.parametrize("provider", ["local", "local_image", "docker"])
+def test_the_proxy_and_the_sandboxs_tools_are_at_hand(server_of, provider):
+    env = {"PATH": "/workspace/tools:/usr/bin:/bin"}
+    box = create(server_of(provider), env=env, network={"mode": "NETWORK_MODE_PUBLIC"})
+    try:
+        box.output("mkdir tools; echo 'echo $https_proxy $NO_PROXY' >tools/show; chmod +x tools/show")
+        assert box.output("env -i /usr/bin/sudo show") == box.output("show") != "\n"
+    finally:
+        box.destroy()
+
+
+@pytest.mark.parametrize("provider", ["local_image", "docker"])
+def test_an_images_own_sudo_runs_only_while_ours_is_off(server_of, provider):
+    server = server_of(provider)
+    boxes = [server.create()]
+
+    def fork(**spec):
+        snapshot_id = boxes[-1].call("CreateSnapshot").snapshot.snapshot_id
+        boxes.append(server.create(snapshot_id=snapshot_id, **spec))
+        return boxes[-1]
+
+    try:
+        assert not boxes[0].created.spec.sudo
+        boxes[0].output("rm /usr/bin/sudo; install -m 4755 /bin/echo /usr/bin/sudo")
+        assert fork().output("sudo id -u") == "id -u\n"
+        assert fork(sudo=True, user="app").output("sudo id -u; /usr/bin/sudo id -u") == "0\n0\n"
+        assert fork().output("sudo id -u") == "id -u\n"
+    finally:
+        for box in boxes:
+            box.destroy()
+
+
+def test_users_apply_to_commands_sessions_and_files(box):
+    session = call(box, "CreateSession", user="nobody").session.session_id
+    assert box.output("id -un", session_id=session) == box.output("id -un", user="nobody") == "nobody\n"
+    request = file_service_pb2.MakeDirectoryRequest(sandbox_id=box.id, path="/theirs", user="nobody")
+    with fails_with("PERMISSION_DENIED"):
+        box.server.files.MakeDirectory(request, timeout=PATIENCE)
+    request.path = "/tmp/theirs"
+    box.server.files.MakeDirectory(request, timeout=PATIENCE)
+    assert box.output("stat -c %U /tmp/theirs") == "nobody\n"
+
+
+@pytest.mark.skipif(not shutil.which("runsc"), reason="gVisor is not installed")
+def test_under_gvisor_it_has_a_terminal_and_is_killed_with_its_command(start_server, backend_of):
+    box = create(start_server(backend_of("docker"), docker_runtime=GVISOR))
+    try:
+        assert "only the sandbox's default user" in failure(box, "sudo id", user="nobody")
+        reader = follow(box, start(box, "sudo sh -c 'id -u >/dev/tty'", terminal={})).finish()
+        assert reader.stdout == b"0\r\n"
+        command_id = start(box, "sudo sh -c 'setsid sleep 662 & touch forked; sleep 662'")
+        wait_for_file(box, "forked")
+        call(box, "KillCommand", command_id=command_id)
+        assert result_of(box, command_id).exit_code == 143
+        assert "sleep 662" not in processes(box)
+    finally:
+        box.destroy()
+
+
+def test_it_needs_no_c_library_or_bash_of_the_image(server_of):
+    box = create(server_of("docker"), image=BUSYBOX)
+    try:
+        assert box.output(argv=["sudo", "id", "-u"]) == "0\n"
     finally:
         box.destroy()

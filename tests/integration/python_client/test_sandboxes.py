@@ -99,3 +99,11 @@ def test_a_watch_sees_what_follows_the_call_and_history_agrees(client, labels):
     assert list(client.events(labels=labels)) == seen
     assert list(client.events(labels=labels, newest_first=True, limit=1)) == seen[-1:]
     assert list(client.events(labels=labels, cursor=watch.cursor)) == []
+
+
+def test_sudo_takes_a_bool_and_is_returned_resolved(client):
+    [local] = (provider for provider in client.server_info().providers if provider.name == "local")
+    with client.sandbox() as default, client.sandbox(sudo=False) as without:
+        assert (default.info.spec.sudo, without.info.spec.sudo) == (local.capabilities.sudo, False)
+    with pytest.raises(TypeError, match="sudo"):
+        client.create_sandbox(sudo="false")
