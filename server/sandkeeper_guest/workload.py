@@ -121,10 +121,9 @@ class Workload:
         config, fds = self._config, {}
         try:
             for number, stream in ((1, "stdout"), (2, "stderr")):
-                source, fds[number] = os.pipe()
+                source, fds[number] = config.user.pipe()
                 os.set_blocking(source, False)
                 outputs.append(Output(source, self._log.writer("main", stream)))
-                config.user.take_ownership(source)
             env = config.environment(config.user) | config.live_env
             return self._processes.spawn(
                 config.main_command, env=env, cwd=config.workdir, user=config.user, fds=fds

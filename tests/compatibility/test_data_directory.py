@@ -50,6 +50,7 @@ def test_a_stopped_sandbox_wakes_with_its_files_shell_commands_and_secrets(resto
     server, facts = restored
     box = server.create(**KEPT)
     assert (box.created.uid, box.created.state) == (facts["uid"], sandbox_pb2.SANDBOX_STATE_STOPPED)
+    assert not box.created.spec.sudo
     assert facts["port_token"] in box.created.base_url
     assert "logged" in [entry.line for entry in box.call("GetLogs").entries]
     assert box.output(SCRIPT, command_id="once") == "logged\n"

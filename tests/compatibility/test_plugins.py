@@ -30,6 +30,8 @@ def test_a_plugin_written_against_the_release_serves_a_sandboxs_whole_life(serve
 def test_a_plugin_that_overrides_check_keeps_the_least_sizes(server):
     with fails_with("SPEC_UNSUPPORTED"):
         server.create(image="debian")
+    with fails_with("SPEC_UNSUPPORTED"):
+        server.create(sudo=True)
     with fails_with("INVALID_ARGUMENT") as failure:
         server.create(resources={"memory_bytes": 31 << 20})
 

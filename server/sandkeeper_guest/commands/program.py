@@ -97,15 +97,13 @@ class Program:
 
     def _open_pipes(self) -> None:
         for stream in (STDOUT, STDERR):
-            source, self._fds[1 + stream] = os.pipe()
+            source, self._fds[1 + stream] = self._request.user.pipe()
             os.set_blocking(source, False)
             self._command.read_from(source, stream, self._guest.log)
-            self._request.user.take_ownership(source)
         if self._command.stdin.wanted:
-            self._fds[0], sink = os.pipe()
+            self._fds[0], sink = self._request.user.pipe()
             os.set_blocking(sink, False)
             self._command.stdin.connect(sink)
-            self._request.user.take_ownership(self._fds[0])
 
     def _open_terminal(self, rows: int, columns: int) -> None:
         from sandkeeper_guest.commands import terminal

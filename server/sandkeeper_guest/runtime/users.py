@@ -28,9 +28,24 @@ class User:
         return self.uid == os.getuid() and self.gid == os.getgid()
 
     def take_ownership(self, fd: int) -> None:
-        """A process must own a pipe in order to open it again by name, as in `echo >/dev/stdout`."""
         if not self.is_guest:
             os.fchown(fd, self.uid, self.gid)
+
+    def pipe(self) -> tuple[int, int]:
+        """A process must own a pipe in order to open it again by name, as in `echo >/dev/stdout`."""
+        reader, writer = os.pipe()
+        try:
+            self.take_ownership(reader)
+            return reader, writer
+        except OSError:
+            os.close(reader)
+            os.close(writer)
+        # Under gVisor a pipe cannot be given away, and belongs to the effective user who made it.
+        os.seteuid(self.uid)
+        try:
+            return os.pipe()
+        finally:
+            os.seteuid(os.getuid())
 
     def become(self) -> None:
         """This cannot be undone, so call it only in a child process."""

@@ -58,9 +58,8 @@ class Shell:
         argv, fds = [find_bash(env), "--norc", "/dev/fd/3"], {}
         try:
             self.files.build()
-            fds[3], self._control = os.pipe()
+            fds[3], self._control = self._user.pipe()
             os.set_blocking(self._control, False)
-            self._user.take_ownership(self._control)
             fds[4] = memory_file(state_file)
             self.process = processes.spawn(argv, env=env, cwd="/", user=self._user, fds=fds)
         except OSError:

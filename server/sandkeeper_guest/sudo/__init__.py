@@ -2,6 +2,6 @@
 
     client (the caller's process) ──socket──▶ service (in the guest) ──fork──▶ monitor ──fork──▶ the command
 
-The service decides by the caller's uid alone, and reads nothing. The monitor reads the request, starts the
-command with the caller's descriptors, and passes signals one way and the exit status the other.
+The service reads nothing. The monitor reads the request, judges it by the uid that the kernel attaches,
+starts the command with the caller's descriptors, and passes signals one way and the exit status the other.
 """

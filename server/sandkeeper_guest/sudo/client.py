@@ -20,11 +20,6 @@ if TYPE_CHECKING:
 
     from sandkeeper_guest.sudo.messages import Options
 
-_REFUSALS = {
-    messages.OFF: "it is off in this sandbox; create one with sudo=True (--sudo), or run this as user root",
-    messages.NOT_THE_DEFAULT_USER: "only the sandbox's default user and root may use sudo",
-    messages.BUSY: "the sandbox has no room for another process, or too many run under sudo already",
-}
 _FORWARDED = [
     signal.SIGHUP,
     signal.SIGINT,
@@ -35,13 +30,19 @@ _FORWARDED = [
     signal.SIGALRM,
     signal.SIGTSTP,
 ]
+_GUEST_PID = 1
 _KINDS_OF_LIMIT = 16
 
 
+class _Refused(Exception):
+    pass
+
+
 def main() -> None:
-    """The first argument is the service's socket."""
+    """The first two arguments are the service's socket, and what to tell a caller who is refused."""
+    socket_path, refusal, *words = sys.argv[1:]
     try:
-        options = arguments.parse(sys.argv[2:])
+        options = arguments.parse(words)
     except arguments.UsageError as error:
         _fail(f"{error}\n{arguments.USAGE.rstrip()}")
     if options.action == "help":
@@ -54,7 +55,9 @@ def main() -> None:
         if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         try:
-            _run(options, sys.argv[1])
+            _run(options, socket_path)
+        except _Refused:
+            _fail(refusal)
         except EOFError:
             _fail("the process that watched the command has been killed")
         except OSError as error:
@@ -66,9 +69,12 @@ def _run(options: Options, socket_path: str) -> NoReturn:
         pass  # It takes the place of a standard descriptor that the caller has closed.
     os.close(spare)
     connection = _socket.socket(_socket.AF_UNIX)
-    connection.connect(socket_path)
-    if refusal := _REFUSALS.get(messages.receive(connection)[0]):
-        _fail(refusal)
+    try:
+        connection.connect(socket_path)
+    except PermissionError:
+        raise _Refused from None
+    if messages.receive(connection)[0] == messages.BUSY:
+        _fail("the sandbox has no room for another process, or too many run under sudo already")
     if options.background:
         if os.fork():
             os._exit(0)
@@ -105,7 +111,6 @@ def _run(options: Options, socket_path: str) -> NoReturn:
 
 def _attend(connection: _socket.socket, signals: SignalQueue, terminal: Terminal | None) -> tuple[int, int]:
     """Relay until the command has ended, and return the message that says how."""
-    guest, _, _ = messages.peer_of(connection)
     started = False
     while True:
         readers, writers = terminal.waits_for() if terminal else ([], [])
@@ -115,7 +120,7 @@ def _attend(connection: _socket.socket, signals: SignalQueue, terminal: Terminal
                 if terminal:
                     terminal.copy_size()
             # The guest signals the command itself, but where tags are variables it may not find it.
-            elif sender != guest or not started or TAG_VARIABLE:
+            elif sender != _GUEST_PID or not started or TAG_VARIABLE:
                 messages.send(connection, messages.SIGNAL, number)
         if terminal:
             terminal.relay(readable)
@@ -123,6 +128,8 @@ def _attend(connection: _socket.socket, signals: SignalQueue, terminal: Terminal
             kind, number = messages.receive(connection)
             if kind == messages.STARTED:
                 started = True
+            elif kind == messages.REFUSED:
+                raise _Refused
             elif kind != messages.STOPPED:
                 return kind, number
             elif terminal or number != signal.SIGSTOP:

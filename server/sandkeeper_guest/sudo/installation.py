@@ -38,16 +38,18 @@ echo 'sudo: these options need a sandbox that was created with sudo=True (--sudo
 exit 1
 """
 _OFF = "it is off in this sandbox; create one with sudo=True (--sudo), or run this as user root"
+_NOT_YOURS = "only the default user of this sandbox and root may use sudo"
 _ONE_USER = "this sandbox has only one user; `sandkeeper doctor` on the host says why, and what to do"
 
 
 def install(config: Config, run_directory: str, client: str) -> None:
     """`client` is the shell command that runs `sudo.client`. Without one, only root's simplest uses work."""
+    why = _NOT_YOURS if config.sudo else _OFF if config.has_users else _ONE_USER
     script = "#!/bin/sh\n" + (_PREFER_THE_IMAGES if config.has_users and not config.sudo else "")
     if client:
-        script += f'unset LD_PRELOAD LD_AUDIT\n{client} "$@"\n'
+        script += f'unset LD_PRELOAD LD_AUDIT\n{client} "{why}" "$@"\n'
     else:
-        script += _WITHOUT_A_CLIENT.format(why=_OFF if config.has_users else _ONE_USER)
+        script += _WITHOUT_A_CLIENT.format(why=why)
     os.makedirs(f"{run_directory}/bin", exist_ok=True)
     file = os.open(f"{run_directory}/bin/sudo", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o755)
     try:

@@ -9,15 +9,14 @@ from sandkeeper_guest import jsontext
 from sandkeeper_guest.protocol.limits import MIB
 from sandkeeper_guest.protocol.op import Struct
 
-# To the client. The first message is READY or a refusal.
-READY, OFF, NOT_THE_DEFAULT_USER, BUSY = 1, 2, 3, 4
-STARTED = 5
-STOPPED = 6  # With the signal.
-EXITED = 7  # With the exit code.
-KILLED = 8  # With the signal.
+# To the client. The first message is READY or BUSY, and the answer to the request is STARTED or REFUSED.
+READY, BUSY, STARTED, REFUSED = 1, 2, 3, 4
+STOPPED = 5  # With the signal.
+EXITED = 6  # With the exit code.
+KILLED = 7  # With the signal.
 # To the monitor.
-SIGNAL = 9
-RESUME = 10  # With 1 if the client relays what is typed, so that the command may read its terminal.
+SIGNAL = 8
+RESUME = 9  # With 1 if the client relays what is typed, so that the command may read its terminal.
 
 MAX_REQUEST_BYTES = 16 * MIB
 _MAX_DESCRIPTORS = 5
@@ -74,20 +73,25 @@ def send_request(connection: _socket.socket, request: Request, descriptors: list
     connection.sendall(text)
 
 
-def receive_request(connection: _socket.socket) -> tuple[Request, list[int]]:
-    room = _socket.CMSG_SPACE(_MAX_DESCRIPTORS * _INT_BYTES)
-    length, [(_, _, packed)], _, _ = connection.recvmsg(_INT_BYTES, room)
+def ask_for_request(connection: _socket.socket) -> tuple[bytes, list[int], tuple[int, int]]:
+    """The request's text, its descriptors, and its sender's uid and gid as the kernel gives them.
+
+    SO_PEERCRED would not do: gVisor answers it with the ids of whoever asks.
+    """
+    connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+    send(connection, READY)
+    room = _socket.CMSG_SPACE(_MAX_DESCRIPTORS * _INT_BYTES) + _socket.CMSG_SPACE(3 * _INT_BYTES)
+    length, extras, _, _ = connection.recvmsg(_INT_BYTES, room)
+    numbers = {kind: list(memoryview(data).cast("I")) for _, kind, data in extras}
+    _, uid, gid = numbers[_socket.SCM_CREDENTIALS]
     if int.from_bytes(length) > MAX_REQUEST_BYTES:
         raise ValueError("the request is too large")
-    request = Request(**jsontext.loads(_read(connection, int.from_bytes(length))))
-    request.options = Options(**vars(request)["options"])
-    return request, list(memoryview(packed).cast("i"))
+    return _read(connection, int.from_bytes(length)), numbers[_socket.SCM_RIGHTS], (uid, gid)
 
 
-def peer_of(connection: _socket.socket) -> tuple[int, int, int]:
-    """The pid, uid and gid at the other end, as the kernel recorded them."""
-    pid, uid, gid = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
-    return pid, uid, gid
+def parse_request(text: bytes) -> Request:
+    fields = jsontext.loads(text)
+    return Request(**fields | {"options": Options(**fields["options"])})
 
 
 def _read(connection: _socket.socket, size: int) -> bytes:

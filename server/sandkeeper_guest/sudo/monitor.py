@@ -44,8 +44,11 @@ class _Failure(Exception):
 def serve(config: Config) -> None:
     connection = _socket.socket(fileno=CONNECTION_FD)
     signal.alarm(_REQUEST_PATIENCE)
-    messages.send(connection, messages.READY)
-    request, descriptors = messages.receive_request(connection)
+    text, descriptors, (uid, gid) = messages.ask_for_request(connection)
+    if uid != 0 and not (config.sudo and uid == config.user.uid):
+        messages.send(connection, messages.REFUSED)
+        return
+    request = messages.parse_request(text)
     signal.alarm(0)
     # Whatever is sent to every process of the sandbox, as at a stop, the command gets by itself.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -53,7 +56,6 @@ def serve(config: Config) -> None:
     terminal = descriptors[4] if len(descriptors) > 4 else None
     if terminal is not None:
         fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
-    _, uid, gid = messages.peer_of(connection)
     running, is_running = os.pipe()
     pid = os.fork()
     if pid == 0:

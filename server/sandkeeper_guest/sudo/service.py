@@ -1,4 +1,4 @@
-"""The guest's end of sudo. It decides who may use it, and leaves all that they send to a monitor."""
+"""The guest's end of sudo. It accepts callers, and leaves all that they send to a monitor."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ class _Service:
         if os.path.lexists(path):
             os.unlink(path)
         self._listener.bind(path)
-        os.chmod(path, 0o666)
+        # The monitor decides who may use sudo. This keeps the others from so much as starting one.
+        os.chmod(path, 0o600)
+        if guest.config.sudo:
+            os.chown(path, guest.config.user.uid, -1)
         self._listener.listen(MAX_RUNNING)
 
     def listen(self) -> None:
@@ -64,26 +67,19 @@ class _Service:
         """A refusal is the first two bytes on a new connection, so sending it cannot block."""
         from sandkeeper_guest.sudo import messages, monitor
 
-        config = self._guest.config
-        _, uid, _ = messages.peer_of(connection)
-        if uid != 0 and not config.sudo:
-            messages.send(connection, messages.OFF)
-        elif uid not in (0, config.user.uid):
-            messages.send(connection, messages.NOT_THE_DEFAULT_USER)
-        elif self._running >= MAX_RUNNING:
-            messages.send(connection, messages.BUSY)
-        else:
-            try:
+        try:
+            if self._running < MAX_RUNNING:
                 process = self._guest.processes.fork(
-                    lambda: monitor.serve(config),
+                    lambda: monitor.serve(self._guest.config),
                     user=users.current(),
                     fds={monitor.CONNECTION_FD: connection.fileno()},
                 )
-            except OSError:
-                messages.send(connection, messages.BUSY)
+                self._running += 1
+                process.exited.when_done(self._on_exit)
                 return
-            self._running += 1
-            process.exited.when_done(self._on_exit)
+        except OSError:
+            pass
+        messages.send(connection, messages.BUSY)
 
     def _on_exit(self) -> None:
         self._running -= 1

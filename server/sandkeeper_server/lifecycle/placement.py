@@ -42,6 +42,10 @@ class Placement:
             spec = spec.model_copy(update={"sudo": can.sudo_by_default and not spec.image and not spec.user})
         can.least.check(spec.resources)
         self.providers[spec.provider].check(spec)
+        # A plug-in that replaces `check` may date from before this field, and would let it pass.
+        if spec.sudo and not can.sudo:
+            message = "spec.sudo: this provider does not support it; leave it out, or pick one that does"
+            raise SandkeeperError(Reason.SPEC_UNSUPPORTED, message, metadata={"field": "spec.sudo"})
         return spec
 
     def _default_for(self, spec: SandboxSpec) -> str:

@@ -63,8 +63,10 @@ def test_the_default_user_becomes_root_and_no_other_does(box):
     assert box.output("test $(id -u) != 0 && sudo id -u") == "0\n"
     assert box.output(argv=["sudo", "id", "-u"]) == "0\n"
     assert box.output("sudo sudo id -u", user="root") == "0\n"
-    assert "only the sandbox's default user" in failure(box, "sudo id", user="nobody")
-    assert "only the sandbox's default user" in failure(box, "sudo -u nobody sudo id")
+    assert "only the default user" in failure(box, "sudo id", user="nobody")
+    assert "only the default user" in failure(box, "sudo -u nobody sudo id")
+    box.output("sudo chmod 666 /run/sandkeeper/sudo")
+    assert "only the default user" in failure(box, "sudo id", user="nobody")
 
 
 @pytest.mark.parametrize(
@@ -268,7 +270,7 @@ def test_users_apply_to_commands_sessions_and_files(box):
     session = call(box, "CreateSession", user="nobody").session.session_id
     assert box.output("id -un", session_id=session) == box.output("id -un", user="nobody") == "nobody\n"
     request = file_service_pb2.MakeDirectoryRequest(sandbox_id=box.id, path="/theirs", user="nobody")
-    with fails_with("PERMISSION_DENIED"):
+    with fails_with("FILE_PERMISSION_DENIED"):
         box.server.files.MakeDirectory(request, timeout=PATIENCE)
     request.path = "/tmp/theirs"
     box.server.files.MakeDirectory(request, timeout=PATIENCE)
@@ -279,7 +281,9 @@ def test_users_apply_to_commands_sessions_and_files(box):
 def test_under_gvisor_it_has_a_terminal_and_is_killed_with_its_command(start_server, backend_of):
     box = create(start_server(backend_of("docker"), docker_runtime=GVISOR))
     try:
-        assert "only the sandbox's default user" in failure(box, "sudo id", user="nobody")
+        assert "only the default user" in failure(box, "sudo id", user="nobody")
+        assert box.output("sudo printenv SUDO_USER; sudo chmod 666 /run/sandkeeper/sudo") == "app\n"
+        assert "only the default user" in failure(box, "sudo id", user="nobody")
         reader = follow(box, start(box, "sudo sh -c 'id -u >/dev/tty'", terminal={})).finish()
         assert reader.stdout == b"0\r\n"
         command_id = start(box, "sudo sh -c 'setsid sleep 662 & touch forked; sleep 662'")

@@ -89,7 +89,7 @@ print(*sorted({answer for _, answer in silent}))
 """
     box = create()
     if with_users:
-        assert box.output(argv=["/usr/bin/python3", "-c", program]) == "1 4\n"
+        assert box.output(argv=["/usr/bin/python3", "-c", program]) == "1 2\n"
         assert box.output("until sudo id -u; do :; done", timeout=30) == "0\n"
     else:
         assert box.exec("test -e /run/sandkeeper/sudo").result.exit_code == 1
