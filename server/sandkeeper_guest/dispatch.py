@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from sandkeeper_guest import ops  # noqa: F401
+from sandkeeper_guest.allowance import request_bytes
 from sandkeeper_guest.errors import Draining, GuestError
 from sandkeeper_guest.protocol.op import HANDLERS
 from sandkeeper_guest.protocol.supervision import Configure
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from sandkeeper_guest.guest import Guest
     from sandkeeper_guest.runtime.links import Call
 
+# These supervise the sandbox, end its work, or have a bound of their own.
+_NEVER_REFUSED = ("guest.", "outbox.", "tunnel.", "session.delete", "command.kill", "command.write_stdin")
+
 
 async def handle(guest: Guest, call: Call) -> Any:
     if call.op not in HANDLERS:
@@ -23,7 +27,10 @@ async def handle(guest: Guest, call: Call) -> Any:
     op, handler = HANDLERS[call.op]
     if not guest.configured and op is not Configure:
         raise Draining
-    return await handler(guest, call, op(**call.args))
+    if call.op.startswith(_NEVER_REFUSED):
+        return await handler(guest, call, op(**call.args))
+    with guest.allowance.admit(request_bytes(call)) as call.memory:
+        return await handler(guest, call, op(**call.args))
 
 
 def _import_handlers(op_name: str) -> None:

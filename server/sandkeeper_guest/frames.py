@@ -121,16 +121,18 @@ class Flow:
     returns credit as its reader takes messages.
     """
 
-    __slots__ = ("_credit", "_taken", "_unreturned")
+    __slots__ = ("_credit", "_taken", "_unreturned", "window")
 
     def __init__(self) -> None:
+        self.window = WINDOW
+        """The two sides may agree to use less. A receiver still accepts a whole WINDOW."""
         self._credit = WINDOW
         self._unreturned = 0
         self._taken = 0
 
     @property
     def may_send(self) -> bool:
-        return self._credit > 0
+        return self._credit > WINDOW - self.window
 
     def sent(self, frame: bytes) -> None:
         self._credit -= len(frame) + _MESSAGE_OVERHEAD
@@ -149,7 +151,7 @@ class Flow:
     def taken(self, frame: Frame) -> bytes | None:
         """The CREDIT frame to send, when one is due."""
         self._taken += frame.size + _MESSAGE_OVERHEAD
-        if self._taken < WINDOW // 4:
+        if self._taken < self.window // 4:
             return None
         amount, self._taken = self._taken, 0
         self._unreturned -= amount

@@ -6,6 +6,7 @@ import _socket
 import os
 
 from sandkeeper_guest.activity import Activity
+from sandkeeper_guest.allowance import Allowance
 from sandkeeper_guest.config import PROXY_PORT, Config, Defaults
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.log import Log
@@ -32,6 +33,7 @@ _LEAST_PREPARATION = 1.0
 
 class Guest:
     # These exist once the guest is configured, and until then no other op runs.
+    allowance: Allowance
     config: Config
     log: Log
     outbox: Outbox
@@ -71,6 +73,7 @@ class Guest:
             self.config.update(op)
         else:
             self.config = config = Config(self._defaults, op)
+            self.allowance = Allowance(op.memory_bytes)
             _make_workdir(config)
             self.state.claim(config.sandbox_uid)
             self.log = Log(self.state, config.generation)

@@ -1,11 +1,16 @@
-"""Notices of what happened in the sandbox, kept until a server has committed them as events."""
+"""Notices of what happened in the sandbox, kept until a server has committed them as events.
+
+Work that will make a notice waits for `room` before it begins, so a slow or absent journal slows the callers.
+"""
 
 from __future__ import annotations
 
 from time import time
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.protocol.limits import MAX_PENDING_NOTICES
 from sandkeeper_guest.ring import Ring, batch
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,14 +22,26 @@ if TYPE_CHECKING:
 NOTICES_OWED = "notices-owed"
 """A file that exists while background commands run, so that the next instance knows if a crash lost any."""
 
-# About 10,000 notices. With no server no new work arrives, so far fewer than that can pile up.
+# About 10,000 notices: those that may be pending, and several times those of all work that is under way.
 _CAPACITY = 4 << 20
+# The next instance reads the whole file into memory.
+_MAX_SPENT_FILE_BYTES = 256 << 10
 
 
 class Outbox:
     def __init__(self, state: StateDirectory, instance_id: str, generation: int) -> None:
         self._instance_id = instance_id
         self._ring = Ring(state, "outbox", generation, _CAPACITY)
+        self._committed = self._ring.position
+        self._emptied = loop.Signal()
+
+    @property
+    def full(self) -> bool:
+        return self._ring.position - self._committed >= MAX_PENDING_NOTICES
+
+    async def room(self) -> None:
+        while self.full:
+            await self._emptied.wait()
 
     def append(self, kind: str, trace_id: str = "", **data: object) -> None:
         """The notice is in the sandbox's files when this returns. `data` is small, and holds no secret."""
@@ -50,11 +67,16 @@ class Outbox:
 
     def acknowledge(self, position: int) -> None:
         self._ring.discard_through(position)
+        self._note_committed(position)
+        if self._ring.spent_file_bytes > _MAX_SPENT_FILE_BYTES:
+            self.save()
 
     def save(self) -> None:
         self._ring.save(compact=True)
 
     async def send(self, call: Call, after: int, follow: bool) -> None:
+        # A server asks for what follows its last commit, whose acknowledgement may have been lost.
+        self._note_committed(after)
         while True:
             if records := self._ring.after(after):
                 after, body = batch(records)
@@ -63,3 +85,7 @@ class Outbox:
                 await self._ring.grown.wait()
             else:
                 return
+
+    def _note_committed(self, position: int) -> None:
+        self._committed = max(self._committed, min(position, self._ring.position))
+        self._emptied.notify()

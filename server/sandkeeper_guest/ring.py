@@ -63,6 +63,11 @@ class Ring:
             found.append(record)
         return found[::-1]
 
+    @property
+    def spent_file_bytes(self) -> int:
+        """About how much compacting would take out of the file."""
+        return (self._file_size or 0) - self._cost
+
     def discard_through(self, position: int) -> None:
         self._load()
         while self._records and self._records[0][0] <= position:

@@ -8,7 +8,7 @@ from time import monotonic
 
 from sandkeeper_guest import frames
 from sandkeeper_guest.errors import GuestError
-from sandkeeper_guest.protocol.tunnels import Accept, Connect
+from sandkeeper_guest.protocol.tunnels import Accept, Connect, Connected
 from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
@@ -31,7 +31,7 @@ async def connect(guest: Guest, call: Call, op: Connect) -> None:
         connection = await _connect_when_listening(guest, op.port)
         if not op.keep_awake:
             hold.release()
-        await _carry(call, connection, guest.activity.touch)
+        await _carry(guest, call, connection, guest.activity.touch)
 
 
 @Accept.handler
@@ -44,7 +44,7 @@ async def accept(guest: Guest, call: Call, op: Accept) -> None:
         except OSError:
             await loop.sleep(_RETRY_SECONDS)
         else:
-            return await _carry(call, _socket.socket(fileno=descriptor), lambda: None)
+            return await _carry(guest, call, _socket.socket(fileno=descriptor), lambda: None)
     raise GuestError("INTERRUPTED", "the sandbox's proxy is off")
 
 
@@ -81,8 +81,11 @@ async def _try_connect(family: int, host: bytes, port: int) -> _socket.socket | 
             connection.close()
 
 
-async def _carry(call: Call, connection: _socket.socket, on_traffic: Callable[[], None]) -> None:
-    descriptor = connection.fileno()
+async def _carry(
+    guest: Guest, call: Call, connection: _socket.socket, on_traffic: Callable[[], None]
+) -> None:
+    descriptor, window = connection.fileno(), guest.allowance.tunnel_window
+    call.narrow_window(window)
 
     async def inward() -> None:
         try:
@@ -97,9 +100,9 @@ async def _carry(call: Call, connection: _socket.socket, on_traffic: Callable[[]
     try:
         connection.setblocking(False)
         connection.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-        await call.send()
+        await call.send(Connected(window=window))
         try:
-            while data := await loop.read(descriptor, frames.CHUNK_BYTES):
+            while data := await loop.read(descriptor, min(window, frames.CHUNK_BYTES)):
                 on_traffic()
                 await call.send(None, data)
         except OSError:

@@ -93,7 +93,9 @@ class Workload:
     def _set_health(self, health: Health) -> None:
         if self._ready and health.healthy != self.health.healthy:
             self._log.note(f"health check failed: {health.detail}" if health.detail else "healthy again")
-            self._outbox.append("health_changed", **vars(health))
+            # This notice only wakes the server, whose next heartbeat finds the same.
+            if not self._outbox.full:
+                self._outbox.append("health_changed", **vars(health))
         self.health = health
         self._ready = True
         self._changed.notify()

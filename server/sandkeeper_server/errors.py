@@ -31,6 +31,10 @@ class Reason(Enum):
     READ_ONLY_KEY = Code.PERMISSION_DENIED, "The API key may only read."
     CAPACITY = Code.RESOURCE_EXHAUSTED, "The server or the provider is full."
     QUOTA_EXCEEDED = Code.RESOURCE_EXHAUSTED, "The tenant has used up a quota."
+    OVERLOADED = (
+        Code.RESOURCE_EXHAUSTED,
+        "Too much input waits in the sandbox or the server (`scope`). Nothing began; send it again.",
+    )
     DISK_FULL = Code.RESOURCE_EXHAUSTED, "The sandbox's or the server's disk is full."
     SHUTTING_DOWN = Code.UNAVAILABLE, "The server is stopping. Sandboxes and commands go on."
     STORE_UNAVAILABLE = Code.UNAVAILABLE, "The database cannot be reached."

@@ -76,6 +76,10 @@ class QuotaExceededError(ResourceExhaustedError, reason="QUOTA_EXCEEDED"):
     """The tenant has used up a quota."""
 
 
+class OverloadedError(ResourceExhaustedError, reason="OVERLOADED"):
+    """Too much input waits in the sandbox or the server (`scope`). Nothing began; send it again."""
+
+
 class DiskFullError(ResourceExhaustedError, reason="DISK_FULL"):
     """The sandbox's or the server's disk is full."""
 

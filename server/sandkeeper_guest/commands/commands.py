@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from time import time
 
+from sandkeeper_guest.allowance import request_bytes
 from sandkeeper_guest.commands.command import Command, Request
 from sandkeeper_guest.commands.records import Records
-from sandkeeper_guest.commands.spool import Spool
+from sandkeeper_guest.commands.spool import Space, Spool
 from sandkeeper_guest.commands.stdin import Stdin
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.outbox import NOTICES_OWED
@@ -35,6 +36,7 @@ class Commands:
         self._records = Records(guest.state)
         self._recent: dict[str, Command] = {}
         self._request_bytes = 0
+        self._spool_space = Space(limits.ALL_SPOOL_BYTES)
         self._last_number = max((entry.number for entry in self._records.entries.values()), default=0)
         for command_id in [key for key, entry in self._records.entries.items() if not entry.finished]:
             if command := self.find(command_id):
@@ -82,14 +84,22 @@ class Commands:
         guest.activity.admit()
         hold = None if op.daemon else guest.activity.hold()
         guest.log.redactor.add(op.secret_env.values())
+        # The command can outlive its call, so it takes the request over.
+        memory = guest.allowance.take(request_bytes(call) - len(stdin))
+        input_memory = guest.allowance.take(len(stdin)) if stdin else None
+        call.body = b""
+        if call.memory is not None:
+            call.memory.release()
+        capacity = limits.MAX_OUTPUT_BYTES if isinstance(op, Exec) else limits.SPOOL_BYTES
         command = Command(
             self._new_record(session, op, script, call.trace_id),
-            Spool(limits.MAX_OUTPUT_BYTES if isinstance(op, Exec) else limits.SPOOL_BYTES, guest.state.path),
-            Stdin(stdin, keep_open=op.open_stdin or bool(op.terminal)),
+            Spool(capacity, guest.state.path, self._spool_space),
+            Stdin(stdin, keep_open=op.open_stdin or bool(op.terminal), memory=input_memory),
         )
 
         def retire() -> None:
             self._request_bytes -= size
+            memory.release()
             self._retire(command)
             if hold is not None:
                 hold.release()
@@ -186,14 +196,19 @@ class Commands:
         self._announce(command.record)
         if self._record(command) < command.spool.held_bytes:
             self._recent[command.id] = command
-            while (
-                len(self._recent) > limits.RECENT_SPOOLS
-                or sum(other.spool.held_bytes for other in self._recent.values()) > limits.RECENT_SPOOL_BYTES
-            ):
+            while self._keeps_too_much_output():
                 self._recent.pop(next(iter(self._recent))).discard_output()
         self._records.trim(self.active, len(self.active))
         for command_id in [key for key in self._recent if key not in self._records.entries]:
             self._recent.pop(command_id).discard_output()
+
+    def _keeps_too_much_output(self) -> bool:
+        spools = [command.spool for command in self._recent.values()]
+        return (
+            len(spools) > limits.RECENT_SPOOLS
+            or sum(spool.held_bytes for spool in spools) > limits.RECENT_SPOOL_BYTES
+            or sum(spool.memory_bytes for spool in spools) > self._guest.allowance.finished_output_bytes
+        )
 
     def _record(self, command: Command) -> int:
         """Returns how much of the spool is in the record."""

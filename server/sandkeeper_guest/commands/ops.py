@@ -6,10 +6,11 @@ import _signal as signal
 from time import time
 
 from sandkeeper_guest import frames
+from sandkeeper_guest.allowance import request_bytes
 from sandkeeper_guest.commands.sessions import Sessions
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.protocol import commands as ops
-from sandkeeper_guest.protocol.limits import MIB
+from sandkeeper_guest.protocol.limits import MIB, SMALL_REQUEST_BYTES
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.descendants import Descendants
 
@@ -58,6 +59,7 @@ async def execute(guest: Guest, call: Call, op: ops.Exec) -> tuple[ops.Completio
     with _Caller(command, call):
         await _report_queueing(call, command)
         result = await command.wait()
+        await call.writable()  # So that large answers are made one at a time, as the link takes them.
         stdout, stderr = command.spool.streams
         tail = stdout.tail(op.max_output_bytes)
         completion = ops.Completion(
@@ -84,6 +86,7 @@ async def stream_execute(guest: Guest, call: Call, op: ops.StreamExec) -> ops.Co
 
 @ops.StartCommand.handler
 async def start(guest: Guest, call: Call, op: ops.StartCommand) -> ops.CommandRecord:
+    await guest.outbox.room()
     command = _accept(guest, call, op)
     await command.wait_until_started()
     return command.describe()
@@ -116,7 +119,11 @@ async def list_commands(guest: Guest, call: Call, op: ops.ListCommands) -> ops.C
 @ops.WriteStdin.handler
 async def write_stdin(guest: Guest, call: Call, op: ops.WriteStdin) -> ops.StdinTaken:
     command = _command(guest, op.id)
-    with guest.activity.hold():
+    # A small write to a command that is ready for it is never refused. Otherwise the input of queued
+    # commands could fill the allowance, and the command that they wait for would never get its own.
+    is_next = len(call.body) <= SMALL_REQUEST_BYTES and not (command.queued or command.stdin.has_writer)
+    reserve = guest.allowance.take if is_next else guest.allowance.admit
+    with reserve(request_bytes(call)), guest.activity.hold():
         await command.stdin.write(call.body, op.offset, op.close)
     return ops.StdinTaken(offset=command.stdin.taken)
 

@@ -32,6 +32,7 @@ class Session:
         self.serial = serial
         """Unique within the instance, unlike the id."""
         self.deletion: loop.Task[None] | None = None
+        self.memory = guest.allowance.take(sum(len(name) + len(str(v)) for name, v in record["env"].items()))
         kept = KeptState(guest.state, f"shells/{self.id}.state")
         self.shell = SessionShell(guest, serial, record["cwd"], kept)
         self._guest = guest

@@ -49,8 +49,10 @@ class Sessions:
         return [session for session in later if session.deletion is None]
 
     async def create(self, op: CreateSession, trace_id: str) -> Session:
+        await self._guest.outbox.room()
         while (session := self._sessions.get(op.id)) and session.deletion is not None:
             await session.deletion
+            await self._guest.outbox.room()
         self._guest.activity.admit()
         if session is not None:
             is_plain_default = session.id == DEFAULT_SESSION and not (op.cwd or op.env or op.user)
@@ -72,6 +74,7 @@ class Sessions:
         if session_id == DEFAULT_SESSION:
             message = "the default session cannot be deleted; use DestroySandbox to end it with its sandbox"
             raise GuestError("DEFAULT_SESSION", message)
+        await self._guest.outbox.room()
         session = self._sessions.get(session_id) or self.get(session_id)
         if session.deletion is None:
             hold = self._guest.activity.hold()
@@ -87,6 +90,7 @@ class Sessions:
         session.shell.kept.discard()
         self._guest.state.remove(_file_name(session.id))
         del self._sessions[session.id]
+        session.memory.release()
         self._guest.outbox.append("session_deleted", trace_id, session_id=session.id)
 
     def _add(self, op: CreateSession) -> Session:

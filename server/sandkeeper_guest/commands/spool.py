@@ -6,31 +6,51 @@ push out the other, and a third ring lists the runs: the offsets at which the ou
 
 import os
 
-from sandkeeper_guest.protocol.limits import KIB, MAX_OUTPUT_BYTES, MIB
+from sandkeeper_guest.protocol.limits import KIB, LEAST_SPOOL_BYTES
 
 STDOUT, STDERR = 0, 1
 
 _MEMORY_BYTES = 64 * KIB
-_NO_DISK_BYTES = max(MAX_OUTPUT_BYTES, 4 * MIB)
 _RUN_BYTES = 16
 _SAVED_RUNS = 512
+
+
+class Space:
+    """The disk space that a sandbox's spools share."""
+
+    def __init__(self, size: int) -> None:
+        self.free = size
 
 
 class Ring:
     """The last `capacity` bytes written: in memory while they are few, then in a file that has no name."""
 
-    __slots__ = ("_capacity", "_directory", "_file", "_memory", "first", "total")
+    __slots__ = ("_capacity", "_directory", "_file", "_memory", "_space", "_taken", "first", "total")
 
-    def __init__(self, capacity: int, directory: str | None, tail: bytes = b"", total: int = 0) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        directory: str | None,
+        tail: bytes = b"",
+        total: int = 0,
+        space: Space | None = None,
+    ) -> None:
         self._capacity = capacity
         self._directory = directory
         self._file: int | None = None
         self._memory = bytearray(tail)
+        self._space = space
+        self._taken = 0
         self.first = total - len(tail)
         self.total = total
 
+    @property
+    def memory_bytes(self) -> int:
+        return len(self._memory)
+
     def append(self, data: bytes) -> None:
         if self._directory is not None and self.total + len(data) > _MEMORY_BYTES:
+            self._grow(self.total + len(data))
             try:
                 self._write(data, self._directory)
             except OSError:
@@ -57,6 +77,20 @@ class Ring:
             self._file = None
         self._memory = bytearray()
         self.first = self.total
+        if self._space is not None:
+            self._space.free += self._taken
+            self._taken = 0
+
+    def _grow(self, total: int) -> None:
+        """Take the space for `total` bytes. When there is none, the ring stops growing."""
+        if self._space is None or self.total >= self._capacity:
+            return
+        if total - self._taken > self._space.free:
+            reached = self.total + -self.total % _RUN_BYTES
+            self._capacity = min(self._capacity, max(reached, LEAST_SPOOL_BYTES))
+        size = min(total, self._capacity)
+        self._space.free -= size - self._taken
+        self._taken = size
 
     def _write(self, data: bytes, directory: str) -> None:
         if self._file is None:
@@ -79,10 +113,10 @@ class Ring:
     def _leave_disk(self, overwritten: int) -> None:
         """On a full disk the command goes on, with a smaller ring in memory."""
         if self._file is not None:
-            tail = self.tail(max(0, min(_NO_DISK_BYTES, self._capacity - overwritten)))
+            tail = self.tail(max(0, min(LEAST_SPOOL_BYTES, self._capacity - overwritten)))
             self.close()
             self._memory, self.first = bytearray(tail), self.total - len(tail)
-        self._capacity = min(self._capacity, _NO_DISK_BYTES)
+        self._capacity = min(self._capacity, LEAST_SPOOL_BYTES)
         self._directory = None
 
 
@@ -97,15 +131,19 @@ def _nameless_file(directory: str) -> int:
 class Spool:
     __slots__ = ("_last_stream", "_runs", "streams", "total")
 
-    def __init__(self, capacity: int, directory: str | None) -> None:
-        self.streams = (Ring(capacity, directory), Ring(capacity, directory))
-        self._runs = Ring(capacity - capacity % _RUN_BYTES, directory)
+    def __init__(self, capacity: int, directory: str | None, space: Space | None = None) -> None:
+        self.streams = (Ring(capacity, directory, space=space), Ring(capacity, directory, space=space))
+        self._runs = Ring(capacity - capacity % _RUN_BYTES, directory, space=space)
         self._last_stream = -1
         self.total = 0
 
     @property
     def held_bytes(self) -> int:
         return sum(ring.total - ring.first for ring in (*self.streams, self._runs))
+
+    @property
+    def memory_bytes(self) -> int:
+        return sum(ring.memory_bytes for ring in (*self.streams, self._runs))
 
     def append(self, stream: int, data: bytes) -> None:
         if stream != self._last_stream:

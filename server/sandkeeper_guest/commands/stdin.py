@@ -7,13 +7,19 @@ import os
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.runtime import loop
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandkeeper_guest.activity import Hold
+
 _END_OF_FILE_KEY = b"\x04"
 
 
 class Stdin:
     """It buffers nothing: a writer waits until the command has taken its bytes."""
 
-    def __init__(self, initial: bytes, keep_open: bool, taken: int = 0) -> None:
+    def __init__(self, initial: bytes, keep_open: bool, taken: int = 0, memory: Hold | None = None) -> None:
+        """`memory` is released once `initial` has been written or dropped."""
+        self._memory = memory
         self.taken = taken
         self.wanted = bool(initial) or keep_open
         self._initial = memoryview(initial)
@@ -24,13 +30,18 @@ class Stdin:
         self._writers: list[object] = []
         self._changed = loop.Signal()
 
+    @property
+    def has_writer(self) -> bool:
+        return bool(self._writers)
+
     def connect(self, fd: int, is_terminal: bool = False) -> None:
         """Takes over `fd`, which is non-blocking."""
         self._fd, self._is_terminal = fd, is_terminal
         self._advance()
 
     def end(self) -> None:
-        self._accepting, self._initial = False, memoryview(b"")
+        self._accepting = False
+        self._drop_initial()
         if self._fd is not None:
             loop.close(self._fd)
             self._fd = None
@@ -80,9 +91,16 @@ class Stdin:
         if self._initial:
             written = self._put(self._initial)
             self._initial = self._initial[written:]
+            if not self._initial:
+                self._drop_initial()
         if not (self._initial or self._accepting):
             self.end()
         self._changed.notify()
+
+    def _drop_initial(self) -> None:
+        self._initial = memoryview(b"")  # An empty slice would keep the whole buffer.
+        if self._memory is not None:
+            self._memory.release()
 
     def _put(self, data: memoryview) -> int:
         if self._fd is None:

@@ -20,9 +20,6 @@ if TYPE_CHECKING:
     from sandkeeper_guest.runtime.links import Call
     from sandkeeper_guest.runtime.users import User
 
-# Per op, so that stalled downloads hold up neither uploads nor listings. Further calls wait.
-_MAX_WORKERS = 32
-
 
 def _own_user(guest: Guest) -> User:
     """A worker begins as the guest's user, and becomes the caller's by itself."""
@@ -108,7 +105,8 @@ def _handle(kind: type[ops.FileOp[Any]], carry: Callable[[Call, _Worker], Awaita
         nonlocal workers
         with guest.activity.hold():
             user = guest.config.find_user(op.user)
-            while workers >= _MAX_WORKERS:
+            # Counted for each op, so that stalled downloads hold up neither uploads nor listings.
+            while workers >= guest.allowance.file_workers:
                 await vacancy.wait()
             workers += 1
             try:

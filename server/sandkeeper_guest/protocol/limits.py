@@ -13,9 +13,15 @@ MAX_SCRIPT_BYTES = 2 * MIB
 MAX_ARGV_BYTES = 2 * MIB
 MAX_SHELL_STATE_BYTES = 16 * MIB
 
+SMALL_REQUEST_BYTES = 20 * KIB  # A request up to this size is not refused because larger ones wait.
+MAX_TUNNELS = 256  # In each direction. It leaves most of a link's streams to commands and files.
+MAX_PENDING_NOTICES = 2000  # With this many not yet in the journal, work that would make another waits.
+
 DEFAULT_OUTPUT_BYTES = 256 * KIB
 MAX_OUTPUT_BYTES = 2_000_000  # Two of these fit gRPC's default 4 MiB.
 SPOOL_BYTES = 64 * MIB  # Of each output of a streamed command.
+ALL_SPOOL_BYTES = 512 * MIB  # Of a sandbox. Past this, a spool grows no further than LEAST_SPOOL_BYTES.
+LEAST_SPOOL_BYTES = 4 * MIB  # Enough for the answer to an Exec, and for a reader that slows its command.
 
 KEPT_COMMANDS = 1000
 KEPT_OUTPUT_BYTES = 16 * KIB  # Of each output, in a command's record.

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
     from typing import Any
 
+    from sandkeeper_guest.activity import Hold
     from sandkeeper_guest.protocol.op import Struct
 
     Handler = Callable[["Call"], Awaitable[Struct | tuple[Struct | None, bytes] | None]]
@@ -64,6 +65,9 @@ class Call:
         self.op: str = header["op"]
         self.args: dict[str, Any] = header.get("args") or {}
         self.body = frame.body
+        self.header_bytes = len(frame.encoded_header)
+        self.memory: Hold | None = None
+        """What the request takes of the guest's allowance."""
         self.trace_id: str = header.get("trace", "")
         self.detached = False
         self._link = link
@@ -86,6 +90,9 @@ class Call:
             frame = frames.encode(frames.MESSAGE, self._stream, header, body)
             self._flow.sent(frame)
             self._link.write(frame)
+
+    def narrow_window(self, window: int) -> None:
+        self._flow.window = window
 
     async def writable(self) -> None:
         """Once this returns, the next `send` does not wait."""
@@ -138,6 +145,10 @@ class Call:
         except loop.Cancelled:
             # Unless the call was abandoned, the op awaited a task that somebody cancelled.
             self._refuse(GuestError("INTERRUPTED", "the sandbox ended the work that the call waited for"))
+        finally:
+            # The call may be part of a cycle, and the collector may not run for a long time.
+            self.body, self.args = b"", {}
+            self._inbox.clear()
 
     def _expire(self) -> None:
         self._refuse(GuestError("DEADLINE_EXCEEDED", "the call's budget ran out"))

@@ -5,24 +5,30 @@ Handlers are wrapped here and not by gRPC's interceptors, which would cost sever
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import grpc
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from grpc_status import rpc_status
 
 from sandkeeper_server.api.fields import MAX_REQUEST_BYTES
+from sandkeeper_server.api.in_flight import ReadingTurns
 from sandkeeper_server.api.listener import Listener
 from sandkeeper_server.api.rpc import Route, RpcRunner
 from sandkeeper_server.api.status import status_of
-from sandkeeper_server.errors import SandkeeperError, StartupError
+from sandkeeper_server.errors import InvalidArgument, SandkeeperError, StartupError
 
 _MAX_WAITING_CALLS = 20_000
 _MAX_WAITING_SECONDS = 300
+_UNREAD_BYTES = 256 << 10
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    # How much of a request a client may send before the server reads it. Probing would raise it to megabytes.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", _UNREAD_BYTES),
     # Otherwise a second server on the port would silently get half of the connections.
     ("grpc.so_reuseport", 0),
     # By default gRPC cancels calls, with no reason, once a thousand wait to be taken or one has waited 30 s.
@@ -58,9 +64,10 @@ class GrpcTransport:
 
     async def start(self, routes: Sequence[Route], runner: RpcRunner) -> None:
         services: dict[str, dict[str, grpc.RpcMethodHandler[Any, Any]]] = {}
+        turns = ReadingTurns()
         for route in routes:
             service, method = route.name.split("/")
-            services.setdefault(service, {})[method] = method_handler(route, runner)
+            services.setdefault(service, {})[method] = method_handler(route, runner, turns)
         for service, handlers in services.items():
             # Each registered method has a queue of its own, so an Exec never waits behind a burst of creates.
             self._server.add_registered_method_handlers(service, handlers)
@@ -77,24 +84,33 @@ class GrpcTransport:
         await self._server.stop(grace)
 
 
-def method_handler(route: Route, runner: RpcRunner) -> "grpc.RpcMethodHandler[Any, Any]":
-    """gRPC raises `InternalError` once the client has gone. It would log that, but not a cancellation."""
+def method_handler(route: Route, runner: RpcRunner, turns: ReadingTurns) -> "grpc.RpcMethodHandler[Any, Any]":
+    """Every RPC is declared to take a stream, because gRPC would read a single request as soon as it came.
 
-    async def serve(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
+    gRPC raises `InternalError` once the client has gone. It would log that, but not a cancellation.
+    """
+
+    async def run(requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
         async def send(response: Message) -> None:
             try:
                 await context.write(response)
             except grpc.aio.InternalError:
                 raise asyncio.CancelledError from None
 
+        request, size = requests, 0
+        if not route.method.client_streaming:
+            request, size = _parse(route, await turns.read(context.peer(), context.read))
         # gRPC reports a missing deadline as None, or as one that is centuries away.
         remaining: float | None = context.time_remaining()
         if remaining is not None and remaining > 1e9:
             remaining = None
+        headers = dict(context.invocation_metadata() or ())
+        return await runner.run(route, request, headers, remaining, send, size)
+
+    # gRPC keeps this frame after an abort, so the request lives in the other.
+    async def serve(requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
         try:
-            return await runner.run(
-                route, request, dict(context.invocation_metadata() or ()), remaining, send
-            )
+            return await run(requests, context)
         except SandkeeperError as error:
             status = rpc_status.to_status(status_of(error))
         try:
@@ -102,9 +118,16 @@ def method_handler(route: Route, runner: RpcRunner) -> "grpc.RpcMethodHandler[An
         except grpc.aio.InternalError:
             raise asyncio.CancelledError from None
 
-    make = grpc.unary_unary_rpc_method_handler
+    make = grpc.stream_unary_rpc_method_handler
     if route.method.server_streaming:
-        make = grpc.unary_stream_rpc_method_handler
-    elif route.method.client_streaming:
-        make = grpc.stream_unary_rpc_method_handler
-    return make(serve, route.request_type.FromString, route.response_type.SerializeToString)
+        make = grpc.stream_stream_rpc_method_handler
+    parse = route.request_type.FromString if route.method.client_streaming else None
+    return make(serve, parse, route.response_type.SerializeToString)
+
+
+def _parse(route: Route, data: object) -> tuple[Message, int]:
+    """The request, and its size. `data` is not bytes if the client sent no message."""
+    if isinstance(data, bytes):
+        with suppress(DecodeError):
+            return route.request_type.FromString(data), len(data)
+    raise InvalidArgument("request", f"is missing, or is not a {route.method.input_type.name}")

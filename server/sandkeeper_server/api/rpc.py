@@ -10,13 +10,16 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
+from pydantic import Field
 
 from sandkeeper_server.api.access import Identity
+from sandkeeper_server.api.fields import MAX_REQUEST_BYTES
+from sandkeeper_server.api.in_flight import BytesInFlight
 from sandkeeper_server.api.status import as_public_error
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError, ShuttingDown
 from sandkeeper_server.observability.tracing import rpc_span
-from sandkeeper_server.units import PositiveSeconds, SettingsGroup
+from sandkeeper_server.units import Bytes, PositiveSeconds, SettingsGroup
 
 
 class CallSettings(SettingsGroup):
@@ -24,6 +27,10 @@ class CallSettings(SettingsGroup):
     """The budget of a call that has no deadline. A command's timeout is added; followed streams have none."""
     keep_alive_interval: PositiveSeconds = 15
     """How long a stream may be silent before it sends a keep-alive."""
+    max_bytes_in_flight: Bytes = Field(default=Bytes(256 << 20), ge=MAX_REQUEST_BYTES)
+    """The size of all unfinished requests together. Past it, large ones are refused and uploads wait."""
+    sandbox_max_bytes_in_flight: Bytes = Field(default=Bytes(64 << 20), ge=MAX_REQUEST_BYTES)
+    """The size of one sandbox's unfinished requests together. Past it, large ones are refused."""
 
 
 class Call:
@@ -80,10 +87,17 @@ class RpcRunner:
         self._settings = settings
         self._identify = identify
         self._calls: dict[Call, asyncio.Task[Any]] = {}
+        self._in_flight = BytesInFlight(settings.max_bytes_in_flight, settings.sandbox_max_bytes_in_flight)
         self._closed = False
 
     async def run(
-        self, route: Route, request: Any, headers: Mapping[str, Any], time_remaining: float | None, send: Send
+        self,
+        route: Route,
+        request: Any,
+        headers: Mapping[str, Any],
+        time_remaining: float | None,
+        send: Send,
+        request_bytes: int = 0,
     ) -> Any:
         """Returns the response, or passes a stream's responses to `send`. Raises only `SandkeeperError`.
 
@@ -96,7 +110,11 @@ class RpcRunner:
                 call.identity = await self._identify(headers.get("authorization"), call.deadline)
                 if route.writes and call.identity.read_only:
                     raise SandkeeperError(Reason.READ_ONLY_KEY, "use a key with the role 'full'")
-                return await self._handle(route, request, call, send)
+                if route.method.client_streaming:
+                    async with aclosing(self._in_flight.paced(request)) as upload:
+                        return await self._handle(route, upload, call, send)
+                with self._in_flight.admit(call.tenant, getattr(request, "sandbox_id", ""), request_bytes):
+                    return await self._handle(route, request, call, send)
             except Exception as error:
                 raise as_public_error(error) from None
 

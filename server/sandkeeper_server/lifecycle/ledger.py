@@ -249,7 +249,6 @@ class Ledger:
 
         if self._database.shared:
             notify(connection, TOPIC, f"{self._server_id} {uid}")
-        for event in change.events:
-            journal.append(connection, event)
+        journal.append_all(connection, change.events)
         new_instance = new is not None and new.instance_id != (old and old.instance_id)
         return Publication(uid, new, new_instance, leftovers)

@@ -43,6 +43,8 @@ class GuestConfig:
     """Whether commands get the variables that point to the egress proxy."""
     users: bool = False
     """Whether the provider has more than one user."""
+    memory_bytes: int = 0
+    """The instance's memory limit, or 0 if it has none."""
 
 
 class Guest:
@@ -75,6 +77,7 @@ class Guest:
             secret_env=dict(config.secret_env),
             proxy=config.proxy,
             users=config.users,
+            memory_bytes=config.memory_bytes,
         )
         if spec.sudo:
             op.sudo = True

@@ -308,6 +308,9 @@ class Stream(Generic[R]):
         self._flow.sent(frame)
         self._link._post(self._number, frame)
 
+    def narrow_window(self, window: int) -> None:
+        self._flow.window = window
+
     def finish_sending(self) -> None:
         if self._last is None:
             self._link._post(self._number, frames.encode(frames.END, self._number))

@@ -30,6 +30,7 @@ _GUEST_REASONS = frozenset(
         Reason.TOO_MANY_SESSIONS,
         Reason.TOO_MANY_COMMANDS,
         Reason.SANDBOX_BUSY,
+        Reason.OVERLOADED,
         Reason.COMMAND_NOT_FOUND,
         Reason.COMMAND_EXISTS,
         Reason.STDIN_CLOSED,
@@ -56,6 +57,7 @@ _MAX_MESSAGE_BYTES = 1000
 _MAX_METADATA_BYTES = 200
 _MAX_METADATA_ENTRIES = 4
 _RETRY_AFTER = 1.0
+_RETRY_AFTER_BY_REASON = {Reason.SANDBOX_BUSY: 1.0, Reason.TOO_MANY_COMMANDS: 1.0, Reason.OVERLOADED: 0.25}
 
 
 class GuestDraining(SandkeeperError):
@@ -165,7 +167,7 @@ def refusal(header: Mapping[str, Any], phase: str) -> SandkeeperError:
     return SandkeeperError(
         reason,
         _printable(header.get("message"), _MAX_MESSAGE_BYTES) or reason.meaning,
-        retry_after=_RETRY_AFTER if reason in (Reason.SANDBOX_BUSY, Reason.TOO_MANY_COMMANDS) else None,
+        retry_after=_RETRY_AFTER_BY_REASON.get(reason),
         metadata={_printable(key, 32): _printable(value, _MAX_METADATA_BYTES) for key, value in entries},
     )
 

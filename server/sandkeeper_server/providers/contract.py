@@ -177,6 +177,10 @@ class SandboxProvider(ABC):
         """The cause and the fix, for a field that `check` refuses, such as `user` or `resources.cpus`."""
         return None
 
+    def memory_limit(self, spec: SandboxSpec) -> int:
+        """The limit of an instance with this spec, or 0. Override it if the provider has a default one."""
+        return spec.resources.memory_bytes or 0
+
     async def prepare(self, spec: SandboxSpec, deadline: Deadline, report: Callable[[str], None]) -> None:  # noqa: B027
         """Pull or build the image, under the image budget. `report` writes a line to the sandbox's log."""
 

@@ -69,6 +69,7 @@ _INSERT_TERMS = event_terms.insert()
 _DELETE_TERMS = event_terms.delete().where(*(key == bindparam(key.name) for key in event_terms.primary_key))
 _EVENTS_AT = lookups(select(events).where(events.c.tenant == bindparam("tenant")), events.c.position)
 _EXTENT = select(journals.c.pruned, journals.c.head).where(journals.c.tenant == bindparam("tenant"))
+_NEW_FIELDS = [field.name for field in fields(NewEvent)]
 _DATA_FIELDS = [field.name for field in fields(EventData)]
 
 
@@ -93,22 +94,29 @@ class Extent:
 
 
 def append(connection: Connection, new: NewEvent) -> Event:
-    """Record an event, and queue it for the webhooks that want it.
+    return append_all(connection, [new])[0]
+
+
+def append_all(connection: Connection, news: Sequence[NewEvent]) -> list[Event]:
+    """Record events of one tenant, and queue them for the webhooks that want them.
 
     Call this last in the transaction that makes the change: the tenant's other writers wait from here.
     """
-    row = {field.name: getattr(new, field.name) for field in fields(NewEvent)}
-    row["position"] = connection.execute(_ADVANCE_HEAD, {"tenant": new.tenant, "step": 1}).scalar_one()
-    row["event_id"] = uuid.uuid4().hex
-    event = Event(**row)
-    data = {name: value for name in _DATA_FIELDS if (value := getattr(new.data, name))}
-    texts = {"event_type": str(new.event_type), "reason": str(new.reason)}
-    connection.execute(_INSERT_EVENT, row | texts | {"labels": dict(new.labels), "data": data})
-    connection.execute(_INSERT_TERMS, _term_rows(event))
-    for webhook_uid in webhooks.wanting(connection, event):
-        deliveries.enqueue(connection, webhook_uid, [event])
-    notify(connection, TOPIC, new.tenant)
-    return event
+    if not news:
+        return []
+    (tenant,) = {new.tenant for new in news}
+    head = connection.execute(_ADVANCE_HEAD, {"tenant": tenant, "step": len(news)}).scalar_one()
+    added = [
+        Event(**{name: getattr(new, name) for name in _NEW_FIELDS}, position=n, event_id=uuid.uuid4().hex)
+        for n, new in enumerate(news, head - len(news) + 1)
+    ]
+    connection.execute(_INSERT_EVENT, [_to_row(event) for event in added])
+    connection.execute(_INSERT_TERMS, [row for event in added for row in _term_rows(event)])
+    for webhook_uid, wanted in webhooks.filters(connection, tenant).items():
+        if matching := [event for event in added if wanted.matches(event)]:
+            deliveries.enqueue(connection, webhook_uid, matching)
+    notify(connection, TOPIC, tenant)
+    return added
 
 
 def lock(connection: Connection, tenant: str) -> Extent:
@@ -161,6 +169,15 @@ def drop_oldest(connection: Connection, tenant: str, through: int) -> None:
         connection.execute(events.delete().where(oldest))
         connection.execute(journals.update().where(journals.c.tenant == tenant).values(pruned=through))
         deliveries.drop_oldest(connection, tenant, through)
+
+
+def _to_row(event: Event) -> dict[str, Any]:
+    return {column.name: getattr(event, column.name) for column in events.columns} | {
+        "event_type": str(event.event_type),
+        "reason": str(event.reason),
+        "labels": dict(event.labels),
+        "data": {name: value for name in _DATA_FIELDS if (value := getattr(event.data, name))},
+    }
 
 
 def _to_event(row: Row[Any]) -> Event:

@@ -18,7 +18,7 @@ from sqlalchemy import (
     select,
 )
 
-from sandkeeper_server.store.event_model import Event, EventFilter
+from sandkeeper_server.store.event_model import EventFilter
 from sandkeeper_server.store.schema import metadata
 
 webhooks = Table(
@@ -112,9 +112,10 @@ def enabled_uids(connection: Connection) -> list[str]:
     return list(connection.scalars(select(webhooks.c.uid).where(~webhooks.c.disabled)))
 
 
-def wanting(connection: Connection, event: Event) -> list[str]:
-    rows = connection.execute(_FILTERS, {"tenant": event.tenant})
-    return [uid for uid, event_types, labels in rows if _to_filter(event_types, labels).matches(event)]
+def filters(connection: Connection, tenant: str) -> dict[str, EventFilter]:
+    """Of the webhooks that take events, by uid."""
+    rows = connection.execute(_FILTERS, {"tenant": tenant})
+    return {uid: _to_filter(event_types, labels) for uid, event_types, labels in rows}
 
 
 def _select(connection: Connection, condition: ColumnElement[bool]) -> list[Webhook]:

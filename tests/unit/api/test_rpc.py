@@ -7,6 +7,7 @@ import pytest
 from sandkeeper.v1 import file_service_pb2
 from sandkeeper_server.api.access import Identity
 from sandkeeper_server.api.grpc_transport import method_handler
+from sandkeeper_server.api.in_flight import ReadingTurns
 from sandkeeper_server.api.routes import METHODS, routes
 from sandkeeper_server.api.rpc import CallSettings, Route, RpcRunner
 from sandkeeper_server.errors import Reason, SandkeeperError
@@ -16,14 +17,15 @@ async def test_an_error_for_a_client_that_has_just_gone_ends_the_call_as_cancell
     """gRPC logs anything else as a fault. The moment is too brief to hit at will through a socket."""
     identify = mock.AsyncMock(side_effect=SandkeeperError(Reason.UNAUTHENTICATED, "no key"))
     route = Route(METHODS["StatFileRequest", "StatFileResponse"], mock.Mock())
-    handler = method_handler(route, RpcRunner(CallSettings(), identify))
+    handler = method_handler(route, RpcRunner(CallSettings(), identify), ReadingTurns())
     context = mock.Mock(
         time_remaining=lambda: None,
         invocation_metadata=tuple,
+        read=mock.AsyncMock(return_value=b""),
         abort=mock.AsyncMock(side_effect=grpc.aio.InternalError),
     )
     with pytest.raises(asyncio.CancelledError):
-        await handler.unary_unary(file_service_pb2.StatFileRequest(), context)
+        await handler.stream_unary(None, context)
 
 
 def test_every_rpc_of_the_proto_has_one_route():

@@ -25,6 +25,8 @@ from sandkeeper.v1.webhook_service_pb2_grpc import WebhookServiceStub
 PAGE_SIZE = 1000
 
 _log = logging.getLogger("sandkeeper")
+# A call that is refused as OVERLOADED is in effect queued, so it gets the server's default deadline.
+_ROOM_PATIENCE = 900
 _PASSING = (
     errors.ConnectionFailedError,
     errors.LinkLostError,
@@ -72,6 +74,10 @@ class Connection:
         return WebhookServiceStub(self.transport.channel())
 
     async def call_once(self, rpc: Unary[Request, Response], request: Request) -> Response:
+        """For requests that are not safe to repeat. Only one that was refused unstarted is sent again."""
+        return await self.call(rpc, request, Retries(self, patience=0))
+
+    async def _attempt(self, rpc: Unary[Request, Response], request: Request) -> Response:
         try:
             response = await self.transport.unary(rpc, request, self._timeout(deadlines.expiry()))
         except grpc.RpcError as failure:
@@ -83,7 +89,7 @@ class Connection:
         self, rpc: Unary[Request, Response], request: Request, retries: Retries | None = None
     ) -> Response:
         """For requests that are safe to repeat."""
-        return await self.retrying(lambda: self.call_once(rpc, request), retries)
+        return await self.retrying(lambda: self._attempt(rpc, request), retries)
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]], retries: Retries | None = None) -> T:
         retries = retries or Retries(self)
@@ -178,29 +184,49 @@ class Connection:
 class Retries:
     """The back-off of one call. Its time for retries starts again whenever the call makes progress."""
 
-    def __init__(self, connection: Connection, patience: float | None = None) -> None:
+    def __init__(
+        self, connection: Connection, patience: float | None = None, *, wait_for_room: bool = True
+    ) -> None:
         self.expiry = deadlines.expiry()
         self.may_have_arrived = False
         """Whether the request may have taken effect before the latest error."""
         self._connection = connection
         self._patience = connection.retry_for if patience is None else patience
         self._failing_since: float | None = None
+        self._waits_for_room = wait_for_room and connection.retry_for > 0
+        self._refused_since: float | None = None
 
     def progressed(self) -> None:
         self.may_have_arrived = True
-        self._failing_since = None
+        self._failing_since = self._refused_since = None
 
     async def wait_or_raise(self, error: errors.SandkeeperError) -> None:
         now = time.monotonic()
+        if isinstance(error, errors.OverloadedError):
+            pause = self._pause_for_room(error, now)
+        else:
+            pause = self._pause_for_recovery(error, now)
+            self.may_have_arrived = True
+        if now + pause >= self.expiry:
+            await self._connection.transport.sleep(max(self.expiry - now, 0))
+            raise errors.DeadlineExceededError(f"the deadline passed while retrying: {error}") from error
+        _log.info("retrying in %.2f s: %s", pause, error)
+        await self._connection.transport.sleep(pause)
+
+    def _pause_for_room(self, error: errors.OverloadedError, now: float) -> float:
+        """The jitter is wide, because callers that were refused together would be refused together again."""
+        self._failing_since = None
+        if self._refused_since is None:
+            self._refused_since = now
+        refused_for = now - self._refused_since
+        if not self._waits_for_room or refused_for >= _ROOM_PATIENCE:
+            raise error
+        return min((error.retry_after or 0.25) + refused_for / 4, 4) * random.uniform(0.25, 1.25)
+
+    def _pause_for_recovery(self, error: errors.SandkeeperError, now: float) -> float:
         if self._failing_since is None:
             self._failing_since = now
         failing_for = now - self._failing_since
         if not (isinstance(error, _PASSING) and self._connection.answered and failing_for < self._patience):
             raise error
-        pause = error.retry_after or min(0.05 + failing_for / 2, 2) * random.uniform(0.5, 1)
-        if now + pause >= self.expiry:
-            await self._connection.transport.sleep(max(self.expiry - now, 0))
-            raise errors.DeadlineExceededError(f"the deadline passed while retrying: {error}") from error
-        _log.info("retrying in %.2f s: %s", pause, error)
-        self.may_have_arrived = True
-        await self._connection.transport.sleep(pause)
+        return error.retry_after or min(0.05 + failing_for / 2, 2) * random.uniform(0.5, 1)

@@ -2,12 +2,14 @@
 
 from contextlib import aclosing, suppress
 
+from sandkeeper._wire.connection import Connection, Retries
 from sandkeeper._wire.encoding import Data, as_bytes, check_data, chunks
 from sandkeeper.aio.target import Target
-from sandkeeper.errors import SandkeeperError, StdinClosedError
+from sandkeeper.errors import OverloadedError, SandkeeperError, StdinClosedError
 from sandkeeper.v1 import session_service_pb2 as pb
 
 _INLINE_BYTES = 256 * 1024
+_SMALL_WRITE_BYTES = 16 * 1024
 
 
 def split(stdin: Data | None) -> tuple[bytes, Data | None]:
@@ -29,12 +31,23 @@ async def write(target: Target, command_id: str, data: Data, *, close: bool, off
     request.offset = offset
     async with aclosing(chunks(connection.transport, data)) as pieces:
         async for piece in pieces:
-            request.data = piece
-            await connection.call(connection.sessions.WriteStdin, request)
-            request.offset += len(piece)
+            await _write_piece(connection, request, piece)
     if close:
         request.data, request.close = b"", True
         await connection.call(connection.sessions.WriteStdin, request)
+
+
+async def _write_piece(connection: Connection, request: pb.WriteStdinRequest, piece: bytes) -> None:
+    """If it is refused, it goes in small writes. What fills the sandbox may be waiting for this command."""
+    rpc, start = connection.sessions.WriteStdin, request.offset
+    request.data = piece
+    try:
+        await connection.call(rpc, request, Retries(connection, wait_for_room=False))
+    except OverloadedError:
+        for done in range(0, len(piece), _SMALL_WRITE_BYTES):
+            request.offset, request.data = start + done, piece[done : done + _SMALL_WRITE_BYTES]
+            await connection.call(rpc, request)
+    request.offset = start + len(piece)
 
 
 class Feeder:

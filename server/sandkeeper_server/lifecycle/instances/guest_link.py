@@ -108,6 +108,7 @@ class GuestLink:
             secret_env=json.loads(self._vault.open(record.sealed_secrets)) if record.sealed_secrets else {},
             proxy=can.proxied_egress and network.mode is not NetworkMode.NONE,
             users=can.users,
+            memory_bytes=self._provider.memory_limit(record.spec),
         )
         await guest.configure(config, deadline)
         if self._owned_record is None:

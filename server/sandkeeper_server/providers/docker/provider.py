@@ -79,6 +79,9 @@ class DockerProvider(SandboxProvider):
         super().check(spec)
         references.check(spec.image)
 
+    def memory_limit(self, spec: SandboxSpec) -> int:
+        return spec.resources.memory_bytes or int(self._settings.docker_default_memory)
+
     async def prepare(self, spec: SandboxSpec, deadline: Deadline, report: Callable[[str], None]) -> None:
         await self._images.get(spec.image or self._settings.docker_default_image, deadline, report)
 

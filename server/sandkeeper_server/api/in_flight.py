@@ -1,0 +1,150 @@
+"""Bounds the bytes of requests that the server holds, and returns their memory afterwards."""
+
+import asyncio
+import ctypes
+import gc
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+from sandkeeper_guest.protocol.limits import SMALL_REQUEST_BYTES
+from sandkeeper_server.errors import Reason, SandkeeperError
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.25
+_TURNS, _TURNS_PER_CONNECTION = 16, 8
+_TURN_SECONDS = 1
+_RECLAIM_AFTER_BYTES = 16 << 20
+_RECLAIM_DELAY = 2
+
+
+class ReadingTurns:
+    """Lets only a few requests be read at once, since a request's size is known only when it has been read.
+
+    The others wait in their clients, which flow control holds back. A slow sender keeps its connection's
+    turn, but gives up the server's after a moment.
+    """
+
+    def __init__(self) -> None:
+        self._server = asyncio.Semaphore(_TURNS)
+        self._connections: dict[str, asyncio.Semaphore] = {}
+        self._readers: Counter[str] = Counter()
+
+    async def read(self, peer: str, receive: Callable[[], Awaitable[T]]) -> T:
+        if (connection := self._connections.get(peer)) is None:
+            connection = self._connections[peer] = asyncio.Semaphore(_TURNS_PER_CONNECTION)
+        self._readers[peer] += 1
+        try:
+            async with connection:
+                return await self._in_turn(receive)
+        finally:
+            self._readers[peer] -= 1
+            if not self._readers[peer]:
+                del self._readers[peer], self._connections[peer]
+
+    async def _in_turn(self, receive: Callable[[], Awaitable[T]]) -> T:
+        await self._server.acquire()
+        has_turn = True
+
+        def give_up_turn() -> None:
+            nonlocal has_turn
+            if has_turn:
+                has_turn = False
+                self._server.release()
+
+        timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, give_up_turn)
+        try:
+            return await receive()
+        finally:
+            timer.cancel()
+            give_up_turn()
+
+
+class BytesInFlight:
+    """A request counts until its call ends. Small ones never count, so a kill always gets through."""
+
+    def __init__(self, server_limit: int, sandbox_limit: int) -> None:
+        self._server_limit = server_limit
+        self._sandbox_limit = sandbox_limit
+        self._total = 0
+        self._by_sandbox: Counter[tuple[str, str]] = Counter()
+        self._released = asyncio.Event()
+        self._reclaimer = _Reclaimer()
+
+    def admit(self, tenant: str, sandbox_id: str, size: int) -> AbstractContextManager[None]:
+        """Count a request for the length of a `with` block, or raise OVERLOADED."""
+        return nullcontext() if size <= SMALL_REQUEST_BYTES else self._counting(tenant, sandbox_id, size)
+
+    @contextmanager
+    def _counting(self, tenant: str, sandbox_id: str, size: int) -> Iterator[None]:
+        key = tenant, sandbox_id
+        if sandbox_id and self._by_sandbox[key] + size > self._sandbox_limit:
+            raise self._refusal("sandbox", "sandbox_max_bytes_in_flight", size)
+        if self._total + size > self._server_limit:
+            raise self._refusal("server", "max_bytes_in_flight", size)
+        self._by_sandbox[key] += size
+        self._total += size
+        failed = True
+        try:
+            yield
+            failed = False
+        finally:
+            self._by_sandbox[key] -= size
+            if not self._by_sandbox[key]:
+                del self._by_sandbox[key]
+            self._release(size)
+            self._reclaimer.note(size, failed=failed)
+
+    async def paced(self, upload: AsyncIterator[Any]) -> AsyncGenerator[Any]:
+        """An upload cannot be refused half way, so its next message waits until the server has room."""
+        async for message in upload:
+            size = len(message.data)
+            self._total += size
+            try:
+                yield message
+            finally:
+                self._release(size)
+                self._reclaimer.note(size, failed=False)
+            del message
+            while self._total >= self._server_limit:
+                self._released.clear()
+                await self._released.wait()
+
+    def _release(self, size: int) -> None:
+        self._total -= size
+        self._released.set()
+
+    def _refusal(self, scope: str, setting: str, size: int) -> SandkeeperError:
+        self._reclaimer.note(size, failed=False)
+        message = (
+            f"the {scope} has as many bytes of unfinished requests as {setting} allows; "
+            "nothing was started, so send the request again shortly"
+        )
+        return SandkeeperError(
+            Reason.OVERLOADED, message, retry_after=_RETRY_SECONDS, metadata={"scope": scope}
+        )
+
+
+class _Reclaimer:
+    """After a burst, gives freed memory back to the kernel, which glibc would not do by itself."""
+
+    def __init__(self) -> None:
+        self._freed = self._failed = 0
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+
+    def note(self, size: int, *, failed: bool) -> None:
+        if self._freed < _RECLAIM_AFTER_BYTES <= self._freed + size:
+            asyncio.get_running_loop().call_later(_RECLAIM_DELAY, self._reclaim)
+        self._freed += size
+        self._failed += size if failed else 0
+
+    def _reclaim(self) -> None:
+        self._freed = 0
+        # An error's traceback can tie its request into a cycle, and the collector counts objects, not bytes.
+        if self._failed >= _RECLAIM_AFTER_BYTES:
+            self._failed = 0
+            gc.collect()
+        if self._trim is not None:
+            asyncio.get_running_loop().run_in_executor(None, self._trim, 0)
