@@ -58,24 +58,26 @@ class FakeInstance:
         self.lifetime_end = provider.lifetime and self.clock.now() + provider.lifetime
         self.outbox, self.log, self.links, self.graces = [], [], [], []
         self.changed = asyncio.Event()
-        self._count = 0
+        self._counts = Counter()
 
-    def _position(self):
-        self._count += 1
+    def _position(self, ring):
+        self._counts[ring] += 1
         self.announce()
-        return self.config.generation << GENERATION_SHIFT | self._count
+        return self.config.generation << GENERATION_SHIFT | self._counts[ring]
 
     def announce(self):
         self.changed.set()
         self.changed = asyncio.Event()
 
     def notify(self, kind, trace_id="", **data):
-        place = {"position": self._position(), "time": self.clock.now(), "instance_id": self.name.instance_id}
-        self.outbox.append(Notice(kind=kind, trace_id=trace_id, data=data, **place))
+        place = {"time": self.clock.now(), "instance_id": self.name.instance_id}
+        position = self._position("outbox")
+        self.outbox.append(Notice(position=position, kind=kind, trace_id=trace_id, data=data, **place))
 
     def print(self, *lines):
         for line in lines:
-            self.log.append(LogEntry(self._position(), self.clock.now(), LogSource.MAIN, "stdout", "", line))
+            position = self._position("log")
+            self.log.append(LogEntry(position, self.clock.now(), LogSource.MAIN, "stdout", "", line))
 
     def set_health(self, healthy):
         self.healthy = healthy
@@ -295,7 +297,9 @@ class FakeProvider(SandboxProvider):
             files = files if request.resume else list(files)
             if self.capabilities.keeps_files:
                 self.kept[name.sandbox_uid] = files
-            self.instances[name.instance_id] = FakeInstance(self, name, files)
+            earlier = [other for other in self.instances.values() if other.files is files]
+            instance = self.instances[name.instance_id] = FakeInstance(self, name, files)
+            instance.outbox = list(earlier[-1].outbox) if earlier else []
         return self._info(name)
 
     def _end(self, matches):

@@ -29,6 +29,12 @@ KEPT_OUTPUT_BYTES = 16 * KIB  # Of each output, in a command's record.
 RECENT_SPOOLS = 32
 RECENT_SPOOL_BYTES = 256 * MIB
 
+# What the guest keeps on the sandbox's disk does not count towards its limit, up to these sizes. Commands
+# can write to the named files, so they are also the most by which it can pass the limit.
+RECORD_FILES = ("commands", "commands.new", "log", "outbox")  # In the guest's state directory.
+UNCOUNTED_RECORD_BYTES = 128 * MIB
+UNCOUNTED_SPOOL_BYTES = 2 * ALL_SPOOL_BYTES
+
 KILL_GRACE_SECONDS = 2.0
 
 GENERATION_SHIFT = 40

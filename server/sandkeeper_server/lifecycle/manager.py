@@ -23,6 +23,7 @@ from sandkeeper_server.lifecycle.claims import Claims
 from sandkeeper_server.lifecycle.cleanup import Cleaner
 from sandkeeper_server.lifecycle.concurrency import Alarm, KeyedLock, backoff
 from sandkeeper_server.lifecycle.instances.guest_link import ServeEgress
+from sandkeeper_server.lifecycle.instances.last_notices import LastNotices
 from sandkeeper_server.lifecycle.instances.outbox import Outbox
 from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.instances.snapshotter import Snapshotter
@@ -72,20 +73,23 @@ class LifecycleManager:
         instances = self._instances = ActiveInstances(
             server_id, vault, serve_egress, ledger, placement, tasks
         )
-        outbox = Outbox(ledger, instances)
+        outbox = Outbox(ledger)
+        last_notices = LastNotices(ledger, placement, instances, outbox, cleaner, file_locks)
         snapshotter = Snapshotter(database, clock, ledger, cleaner)
         self._stages = Stages(
             database, settings, clock, ledger, claims, outbox, snapshotter, file_locks, tasks
         )
 
-        self._timers = Timers(database, clock, server_id, providers, ledger, outbox, tasks, Alarm(clock))
+        self._timers = Timers(
+            database, clock, server_id, providers, ledger, last_notices, tasks, Alarm(clock)
+        )
         self._reconciler = Reconciler(database, server_id, providers, ledger, instances, cleaner)
         self._replica = Replica(
             database, settings, clock, server_id, address, providers, ledger, instances, tasks, Alarm(clock)
         )
 
         access = self.access = Access(ledger, placement, instances, self._stages, claims)
-        self._remover = Remover(database, clock, ledger, placement, outbox, cleaner, tasks)
+        self._remover = Remover(database, clock, ledger, placement, last_notices, cleaner, tasks)
         self._creator = Creator(database, server_id, vault, ledger, placement, claims, access, self._remover)
         self._updater = Updater(vault, ledger, placement, instances)
         self.inspector = Inspector(database, settings, clock, ledger, placement, instances)

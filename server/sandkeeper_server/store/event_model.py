@@ -16,6 +16,7 @@ class EventType(StrEnum):
     SANDBOX_RECOVERED = "sandbox.recovered"
     SANDBOX_FAILED = "sandbox.failed"
     SANDBOX_IDLE_WARNING = "sandbox.idle_warning"
+    SANDBOX_EVENTS_LOST = "sandbox.events_lost"
     SESSION_CREATED = "session.created"
     SESSION_DELETED = "session.deleted"
     COMMAND_FINISHED = "command.finished"
@@ -41,6 +42,8 @@ class EventReason(StrEnum):
     LIFETIME_LIMIT = "lifetime_limit"
     FILES_LOST = "files_lost"
     FINISHED = "finished"
+    UNREACHABLE = "unreachable"
+    DROPPED = "dropped"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -126,6 +126,10 @@ class SandboxRecord:
     lifetime_end: float | None = None
     outbox_position: int = 0
     """The last of the guest's notices that is in the journal."""
+    outbox_is_gapless: bool = False
+    """Whether the next notice must follow that one directly. The first release left some uncounted."""
+    notices_left: bool = False
+    """An instance ended before its last notices were collected, so they are in the sandbox's files."""
     last_exit: Mapping[str, Any] | None = None
     last_activity_time: float | None = None
     last_health_check_time: float | None = None

@@ -212,7 +212,7 @@ class Lifecycle(RuleBasedStateMachine):
 
         events = defaultdict(list)
         for event in world.journal():
-            if event.event_type.startswith("sandbox."):
+            if event.event_type.startswith("sandbox.") and event.event_type != "sandbox.events_lost":
                 events[event.uid].append(event.event_type)
         assert events == self.expected_events
 

@@ -163,7 +163,8 @@ def test_update_masks_exactly_what_was_given(wire, box):
 
 
 @pytest.mark.parametrize("reason", Reason.__members__)
-def test_every_reason_of_the_server_has_its_own_exception_class(wire, client, reason):
+def test_every_reason_of_the_server_has_its_own_exception_class(wire, reason):
+    client = sandkeeper.Client("127.0.0.1:1", ca_file="", retry_for=0)
     call = wire.begin(client.delete_snapshot, "snapshot")
     wire.answer("DeleteSnapshot", status=refusal(reason, retry_after=3, field="f"))
     error = call.exception()
@@ -189,6 +190,13 @@ def test_a_call_that_is_not_safe_to_repeat_is_not_retried(wire, box):
     call = wire.begin(box.files.move, "a", "b")
     wire.answer("MoveFile", status=LOST)
     assert isinstance(call.exception(), errors.ConnectionFailedError)
+
+
+def test_a_call_that_was_refused_unstarted_is_sent_again_whatever_it_does(wire, box):
+    call = wire.begin(box.files.remove, "a")
+    wire.answer("RemoveFile", status=refusal("OVERLOADED"))
+    wire.answer("RemoveFile", file_service_pb2.RemoveFileResponse())
+    assert call.result() is None
 
 
 def test_retries_end_at_the_deadline(wire, box):

@@ -1,6 +1,7 @@
 """The stored timers: expiry, claims, idleness and restarts. The first replica to lock the row acts."""
 
 import asyncio
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +10,7 @@ from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError
 from sandkeeper_server.lifecycle import quotas
 from sandkeeper_server.lifecycle.concurrency import Alarm
-from sandkeeper_server.lifecycle.instances.outbox import Outbox
+from sandkeeper_server.lifecycle.instances.last_notices import LastNotices
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.rules import changes
 from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
@@ -25,6 +26,11 @@ _AT_ONCE = 128
 _PAUSE_AFTER_FAILURE = 1
 _BATCH_SECONDS = 0.05
 """Timers that finish within this long of each other share the next query."""
+_REASONS_TO_DESTROY: Mapping[Timer | None, EventReason] = {
+    Timer.EXPIRE: EventReason.EXPIRED,
+    Timer.ABANDON: EventReason.DEADLINE_EXCEEDED,
+    Timer.IDLE: EventReason.IDLE,
+}
 
 
 @dataclass
@@ -34,7 +40,7 @@ class Timers:
     _server_id: str
     _providers: Mapping[str, SandboxProvider]
     _ledger: Ledger
-    _outbox: Outbox
+    _last_notices: LastNotices
     _tasks: OwnedTasks
     alarm: Alarm
     _firing: set[str] = field(default_factory=set)
@@ -55,8 +61,11 @@ class Timers:
 
     async def _fire(self, uid: str) -> None:
         try:
-            await self._outbox.collect_before_removal(uid)
-            await self._act(uid)
+            record = await self._ledger.refresh(uid)
+            if record is not None and _reason_to_destroy(record, self._clock.now()):
+                await self._last_notices.destroy(uid, _reason_to_destroy, math.inf)
+            else:
+                await self._restart(uid)
         except Exception:
             await asyncio.sleep(_PAUSE_AFTER_FAILURE)
             raise
@@ -64,27 +73,21 @@ class Timers:
             self._firing.remove(uid)
             self.alarm.set(self._clock.now() + _BATCH_SECONDS)
 
-    async def _act(self, uid: str) -> None:
+    async def _restart(self, uid: str) -> None:
         try:
-            await self._ledger.change(uid, _fire)
+            await self._ledger.change(uid, _restart_if_due)
         except SandkeeperError as error:
             if error.reason not in (Reason.CAPACITY, Reason.QUOTA_EXCEEDED):
                 raise
             await self._ledger.change(uid, _postpone_restart)
 
 
-def _fire(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
-    match decide_timer(record, ctx.now):
-        case Timer.EXPIRE:
-            return changes.destroy(record, ctx, EventReason.EXPIRED)
-        case Timer.ABANDON:
-            return changes.destroy(record, ctx, EventReason.DEADLINE_EXCEEDED)
-        case Timer.IDLE:
-            return changes.destroy(record, ctx, EventReason.IDLE)
-        case Timer.RESTART:
-            return changes.restart(record, ctx)
-        case None:
-            return None
+def _reason_to_destroy(record: SandboxRecord, now: float) -> EventReason | None:
+    return _REASONS_TO_DESTROY.get(decide_timer(record, now))
+
+
+def _restart_if_due(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
+    return changes.restart(record, ctx) if decide_timer(record, ctx.now) is Timer.RESTART else None
 
 
 def _postpone_restart(record: SandboxRecord, ctx: ChangeContext) -> Change | None:

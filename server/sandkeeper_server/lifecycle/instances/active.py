@@ -1,6 +1,8 @@
 """An instance that is starting, up or stopping, as this server sees it."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Final
 
@@ -32,6 +34,8 @@ class ActiveInstance:
         self.record = record
         self.last_activity_time = record.last_activity_time
         self.last_health_check_time = record.last_health_check_time
+        self.removals = 0
+        """How many destroys are collecting its last notices. Its guest stays drained meanwhile."""
         self._ledger = ledger
         self._server_id = server_id
 
@@ -50,6 +54,15 @@ class ActiveInstance:
             self.record.uid,
             lambda record, ctx: decide(record, ctx) if self.is_current(record, *states) else None,
         )
+
+    @contextmanager
+    def draining_for_removal(self) -> Iterator[None]:
+        self.removals += 1
+        try:
+            yield
+        finally:
+            self.removals -= 1
+            self.recheck.set()
 
     def update(self, record: SandboxRecord) -> None:
         if _what_stages_act_on(record) != _what_stages_act_on(self.record):

@@ -21,7 +21,7 @@ from sandkeeper_server.link.replies import LinkLost
 from sandkeeper_server.providers.contract import Instance, InstanceInfo, ProviderError, StartRequest
 from sandkeeper_server.store import cleanups, saved_logs
 from sandkeeper_server.store.database import Database
-from sandkeeper_server.store.records import Files, State
+from sandkeeper_server.store.records import Files, SandboxRecord, State
 from sandkeeper_server.tasks import OwnedTasks
 
 T = TypeVar("T")
@@ -36,6 +36,13 @@ _PENDING_MESSAGE_BYTES = 500
 class InstanceEnded(SandkeeperError):
     def __init__(self, info: InstanceInfo) -> None:
         super().__init__(Reason.START_FAILED, f"{exits.describe(info)} before it was ready")
+
+
+def start_request(record: SandboxRecord) -> StartRequest:
+    resume = record.files is Files.PROVIDER
+    base = None if resume or record.base is None else record.base.reference
+    name = Instance(record.uid, record.instance_id)
+    return StartRequest(name, record.spec, resume, base, record.tenant, record.labels)
 
 
 @dataclass
@@ -122,12 +129,9 @@ class Launch:
             await self._instance.provider.stop(Instance(uid, left.target), deadline)
 
     async def _create(self, deadline: Deadline) -> InstanceInfo:
-        instance, record = self._instance, self._instance.record
-        resume = record.files is Files.PROVIDER
-        base = None if resume or record.base is None else record.base.reference
+        instance = self._instance
         self.requested = True
-        request = StartRequest(instance.name, record.spec, resume, base, record.tenant, record.labels)
-        info = await instance.provider.start(request, deadline)
+        info = await instance.provider.start(start_request(instance.record), deadline)
         while info.pending:
             message = printable(info.message, _PENDING_MESSAGE_BYTES)
             reason = Reason.CAPACITY if info.no_capacity else Reason.PROVIDER_UNAVAILABLE

@@ -44,6 +44,7 @@ class Stopper:
     _file_locks: KeyedLock
     _instance: ActiveInstance
     _progress: Progress
+    _collected: bool = False
 
     async def stop(self) -> None:
         instance, order = self._instance, self._instance.record.stop
@@ -79,7 +80,8 @@ class Stopper:
                 instance.observe(await guest.drain(None, deadline), self._clock.now())
                 await self._end_processes(guest, deadline, max_wait)
                 deadline = deadline.renewed(max_wait)
-                await self._outbox.collect(instance, guest, deadline)
+                await self._outbox.collect(instance.record, guest, deadline)
+                self._collected = True
             async with deadline.phase("guest", traced=False):
                 tail = saved_logs.MAX_ENTRIES + 1
                 return await instance.provider.get_logs(instance.name, tail, deadline, guest=guest)
@@ -158,7 +160,7 @@ class Stopper:
                 record = replace(record, message=f"{record.message}; its last output was: {said}")
         record = replace(record, last_activity_time=self._instance.last_activity_time)
         record = replace(record, last_health_check_time=self._instance.last_health_check_time)
-        return replace(changes.finish_stop(record, ctx), notes=notes)
+        return replace(changes.finish_stop(record, ctx, collected=self._collected), notes=notes)
 
 
 def _save_failure(error: SandkeeperError) -> Failure:

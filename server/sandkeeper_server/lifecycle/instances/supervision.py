@@ -118,7 +118,8 @@ class Supervisor:
                 await self._ledger.refresh(
                     self._instance.record.uid, deadline.within(deadline.remaining() / 2)
                 )
-        await guest.undrain(deadline)
+        if not self._instance.removals:
+            await guest.undrain(deadline)
 
     def _until_heartbeat(self) -> float:
         """Sandboxes' heartbeats are aligned to common ticks, so that the server wakes less often."""
@@ -197,12 +198,12 @@ class Supervisor:
             if record.spec != spec:
                 return None  # An update may have lengthened the timeout.
             if ending.action is IdleAction.DESTROY:
-                return changes.destroy(record, ctx, EventReason.IDLE)
+                return changes.destroy(record, ctx, EventReason.IDLE, collected=True)
             return changes.order_stop(record, ctx, EventReason.IDLE)
 
         if (await guest.drain(ending.idle_for, deadline)).draining:
             if ending.action is IdleAction.DESTROY:
-                await self._outbox.collect(instance, guest, deadline)
+                await self._outbox.collect(instance.record, guest, deadline)
             await instance.commit(end, *_UP)
         return 0
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 
 from sqlalchemy import Connection
 
@@ -11,10 +10,9 @@ from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import ShuttingDown
 from sandkeeper_server.lifecycle.cleanup import Cleaner
 from sandkeeper_server.lifecycle.concurrency import join
-from sandkeeper_server.lifecycle.instances.outbox import Outbox
+from sandkeeper_server.lifecycle.instances.last_notices import LastNotices
 from sandkeeper_server.lifecycle.ledger import Ledger, require_uid
 from sandkeeper_server.lifecycle.placement import Placement, elsewhere
-from sandkeeper_server.lifecycle.rules import changes
 from sandkeeper_server.store import journal, sandboxes
 from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.event_model import EventReason
@@ -31,7 +29,7 @@ class Remover:
     _clock: Clock
     _ledger: Ledger
     _placement: Placement
-    _outbox: Outbox
+    _last_notices: LastNotices
     _cleaner: Cleaner
     _tasks: OwnedTasks
 
@@ -60,5 +58,4 @@ class Remover:
             self._tasks.spawn(self._destroy(uid, reason, math.inf), f"destroy {uid}")
 
     async def _destroy(self, uid: str, reason: EventReason, max_wait: float) -> None:
-        await self._outbox.collect_before_removal(uid, max_wait)
-        await self._ledger.change(uid, partial(changes.destroy, reason=reason))
+        await self._last_notices.destroy(uid, lambda *_: reason, max_wait)

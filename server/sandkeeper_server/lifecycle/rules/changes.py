@@ -165,7 +165,7 @@ def request_start(
         case Spawn.ROLL_BACK:
             base = decisions.older_files(record, ctx.now)
             record, reason = replace(record, files=Files.BASE, base=base), EventReason.FILES_LOST
-    record = replace(_next_instance(record), failure=None, restart_time=None)
+    record = replace(next_instance(record), failure=None, restart_time=None)
     return move(record, ctx, Trigger.START, reason)
 
 
@@ -180,18 +180,22 @@ def files_lost(record: SandboxRecord, now: float) -> SandkeeperError:
 
 def replace_instance(record: SandboxRecord, ctx: ChangeContext) -> Change:
     """An interrupted start's instance has died. An id is started only once, so this picks a new one."""
-    return Change(_next_instance(record), cleanups=(cleanup(record, ctx, Kind.INSTANCE, uncertain=True),))
+    return Change(next_instance(record), cleanups=(cleanup(record, ctx, Kind.INSTANCE, uncertain=True),))
 
 
-def _next_instance(record: SandboxRecord) -> SandboxRecord:
+def next_instance(record: SandboxRecord) -> SandboxRecord:
     return replace(record, instance_id=uuid.uuid4().hex, generation=record.generation + 1, lifetime_end=None)
 
 
 def finish_start(
     record: SandboxRecord, ctx: ChangeContext, info: InstanceInfo, *, keeps_files: bool
 ) -> Change:
+    rolled_back = record.notices_left and record.reason == EventReason.FILES_LOST
+    lost = (events_lost(record, ctx, EventReason.FILES_LOST),) if rolled_back else ()
     record = replace(
         record,
+        notices_left=record.notices_left and not rolled_back,
+        outbox_is_gapless=record.outbox_is_gapless or record.generation == 1,
         pid=info.pid,
         lifetime_end=info.lifetime_end,
         start_time=ctx.now,
@@ -200,7 +204,8 @@ def finish_start(
         files=Files.PROVIDER,
         base=None if keeps_files else record.base,
     )
-    return move(record, ctx, Trigger.READY, record.reason)
+    change = move(record, ctx, Trigger.READY, record.reason)
+    return replace(change, events=lost + change.events)
 
 
 def fail_start(
@@ -275,16 +280,20 @@ def request_stop(record: SandboxRecord, ctx: ChangeContext, grace: float | None)
     return None if staying_down == record else Change(staying_down)
 
 
-def finish_stop(record: SandboxRecord, ctx: ChangeContext) -> Change:
+def finish_stop(record: SandboxRecord, ctx: ChangeContext, *, collected: bool) -> Change:
+    """`collected`: the guest's last notices are in the journal."""
     order = record.stop
     assert order is not None
-    record = replace(record, stop=None)
+    left = not collected and may_have_notices(record)
+    lost = (events_lost(record, ctx, EventReason.FILES_LOST),) if left and record.files is Files.LOST else ()
+    record = replace(record, stop=None, notices_left=left and not lost)
     if order.wake:
         record = replace(record, restart_time=ctx.now, restart_streak=0)
     elif order.restart:
         record = _plan_restart(record, ctx)
     result = record.last_exit if record.reason in _EXITS else None
     change = move(record, ctx, Trigger.STOPPED, record.reason, record.message, result)
+    change = replace(change, events=lost + change.events)
     if order.while_starting:
         return replace(change, cleanups=(cleanup(record, ctx, Kind.INSTANCE, uncertain=True),))
     return change
@@ -301,13 +310,28 @@ def _plan_restart(record: SandboxRecord, ctx: ChangeContext) -> SandboxRecord:
     return replace(record, restart_time=ctx.now + delay, restart_streak=record.restart_streak + 1)
 
 
-def destroy(record: SandboxRecord, ctx: ChangeContext, reason: EventReason) -> Change:
+def destroy(record: SandboxRecord, ctx: ChangeContext, reason: EventReason, *, collected: bool) -> Change:
+    """`collected`: the sandbox's last notices are in the journal."""
     uncertain = record.state is State.STARTING or (record.stop is not None and record.stop.while_starting)
-    return Change(
-        None,
-        (event(record, ctx, EventType.SANDBOX_DESTROYED, reason),),
-        (cleanup(record, ctx, Kind.SANDBOX, uncertain=uncertain),),
-    )
+    events = [event(record, ctx, EventType.SANDBOX_DESTROYED, reason)]
+    if not collected and may_have_notices(record):
+        events.insert(0, events_lost(record, ctx, EventReason.UNREACHABLE))
+    return Change(None, tuple(events), (cleanup(record, ctx, Kind.SANDBOX, uncertain=uncertain),))
+
+
+def may_have_notices(record: SandboxRecord) -> bool:
+    """Whether its guest or its files may hold notices that the journal lacks. RunOnce makes none."""
+    took_work = record.state.up or (record.stop is not None and not record.stop.while_starting)
+    return (took_work or record.notices_left) and not record.throwaway
+
+
+def events_lost(record: SandboxRecord, ctx: ChangeContext, reason: EventReason) -> NewEvent:
+    message = {
+        EventReason.FILES_LOST: "the sandbox's files are gone, with any events that were not yet collected",
+        EventReason.UNREACHABLE: "it was destroyed before its last events, if any, could be collected",
+        EventReason.DROPPED: "the sandbox dropped or damaged some events before they were collected",
+    }[reason]
+    return event(record, ctx, EventType.SANDBOX_EVENTS_LOST, reason, message=message)
 
 
 def restart(record: SandboxRecord, ctx: ChangeContext) -> Change | None:

@@ -5,6 +5,8 @@ import json
 import logging
 import time
 
+from sandkeeper_guest.protocol.limits import RECORD_FILES, UNCOUNTED_RECORD_BYTES
+from sandkeeper_guest.storage import STATE_DIRECTORY
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import SandkeeperError
 from sandkeeper_server.providers.disk_limit import DiskUse
@@ -73,6 +75,10 @@ class DiskGuard:
 
     async def _inspect(self, name: str, limit: int) -> None:
         used = (await self._engine.inspect(name, size=True) or {}).get("SizeRw", -1)
+        if used > limit:
+            # The guest's spools are deleted files, which the engine does not count.
+            sizes = [await self._engine.file_size(name, f"{STATE_DIRECTORY}/{file}") for file in RECORD_FILES]
+            used = max(0, used - min(sum(sizes), UNCOUNTED_RECORD_BYTES))
         if used < 0 or not (verdict := self._uses.setdefault(name, DiskUse()).judge(used, limit)):
             return
         self._verdicts[name] = f"{verdict}\n"

@@ -1,5 +1,7 @@
 """The connection to a Docker engine, and what its failures mean."""
 
+import base64
+import json
 import platform
 import socket
 from collections.abc import Iterator
@@ -103,7 +105,16 @@ class Engine:
             )
         return self._facts
 
-    # aiodocker has no public method for the next two.
+    # aiodocker has no public method for the next three.
+
+    async def file_size(self, name: str, path: str) -> int:
+        """Of a file in a container, or 0 if it is not there."""
+        with tolerating(NOT_FOUND):
+            async with self.client._query(
+                f"containers/{name}/archive", "HEAD", params={"path": path}
+            ) as head:
+                return int(json.loads(base64.b64decode(head.headers["X-Docker-Container-Path-Stat"]))["size"])
+        return 0
 
     async def stats(self, name: str) -> dict[str, Any]:
         """One sample at once. Without `one-shot` the engine takes two, a second apart."""

@@ -101,6 +101,9 @@ class LocalProvider(SandboxProvider):
         one_id = f"local sandboxes have only one user here, because {self.host.ids.why_one}"
         return {"image": self.host.why_no_images, "user": one_id, "sudo": one_id}.get(field)
 
+    def memory_limit(self, spec: SandboxSpec) -> int:
+        return Limits.of(spec.resources, self._settings).memory_bytes
+
     async def prepare(self, spec: SandboxSpec, deadline: Deadline, report: Callable[[str], None]) -> None:
         if spec.image:
             await self._images[self.host.ids.current].pull(spec.image, deadline, report)

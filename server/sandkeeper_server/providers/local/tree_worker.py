@@ -17,10 +17,12 @@ import resource
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from sandkeeper_guest.launcher import user_namespace
+from sandkeeper_guest.protocol import limits
 from sandkeeper_guest.runtime import libc
+from sandkeeper_guest.storage import STATE_DIRECTORY
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # An entry was removed, or replaced by one of another kind, since it was listed.
@@ -74,7 +76,21 @@ def measure(top: str) -> int:
         if error.errno != errno.EMFILE:
             raise
         return -1
-    return total
+    return max(0, total - min(_record_bytes(top), limits.UNCOUNTED_RECORD_BYTES))
+
+
+def _record_bytes(sandbox: str) -> int:
+    """The size of the guest's own records among a sandbox's files."""
+    with ExitStack() as opened:
+        directory = None
+        for name in (sandbox, *f"files{STATE_DIRECTORY}".split("/")):
+            try:
+                directory = os.open(name, _DIRECTORY, dir_fd=directory)
+            except OSError:
+                return 0
+            opened.callback(os.close, directory)
+        assert directory is not None
+        return sum(info.st_blocks * 512 for name in limits.RECORD_FILES if (info := _status(name, directory)))
 
 
 def held(pid: str) -> int:
@@ -98,8 +114,11 @@ def held(pid: str) -> int:
 
 
 def _held_on(disk_blocks: int) -> int:
-    """Overlays give one disk several device numbers, so it is known by its size."""
-    sizes = {}
+    """Overlays give one disk several device numbers, so it is known by its size.
+
+    The deleted files of process 1, the guest, are its spools.
+    """
+    sizes, spools = {}, set()
     for process in filter(str.isdigit, os.listdir()):
         with suppress(OSError):
             for name in os.listdir(f"{process}/fd"):
@@ -108,7 +127,9 @@ def _held_on(disk_blocks: int) -> int:
                     is_deleted = stat.S_ISREG(info.st_mode) and not info.st_nlink
                     if is_deleted and os.statvfs(path).f_blocks == disk_blocks:
                         sizes[info.st_dev, info.st_ino] = info.st_blocks * 512
-    return sum(sizes.values())
+                        if process == "1":
+                            spools.add((info.st_dev, info.st_ino))
+    return sum(sizes.values()) - min(sum(sizes[spool] for spool in spools), limits.UNCOUNTED_SPOOL_BYTES)
 
 
 class _Merged:

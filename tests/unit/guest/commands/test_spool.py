@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandkeeper_guest.commands.spool import STDOUT, Ring, Spool
+from sandkeeper_guest.commands.spool import STDOUT, Ring, Space, Spool
 
 writes = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 40_000)), max_size=25)
 
@@ -68,3 +68,16 @@ def test_a_ring_goes_on_in_memory_when_the_disk_fills(directory, monkeypatch):
     assert ring.read(0, ring.total) == b"a" * 100_000 + b"b"
     ring.append(bytes(10 << 20))
     assert ring.total - ring.first == 4 << 20
+
+
+def test_rings_stop_growing_when_their_shared_space_is_used_up(tmp_path):
+    mib, space = 1 << 20, Space(6 << 20)
+    first, second = (Ring(64 * mib, str(tmp_path), space=space) for _ in range(2))
+    for ring in (first, second):
+        for n in range(9):
+            ring.append(bytes([n]) * mib)
+    assert first.tail(64 * mib) == b"".join(bytes([n]) * mib for n in range(3, 9))
+    assert second.tail(64 * mib) == b"".join(bytes([n]) * mib for n in range(5, 9))
+    first.close()
+    second.close()
+    assert space.free == 6 * mib

@@ -22,6 +22,7 @@ async def test_a_container_that_cannot_be_measured_shelters_no_other():
     listed = [{"Names": found, "Labels": {DISK_LABEL: "1"}} for found in ([], [f"/{broken}"], [f"/{full}"])]
     engine.client.containers.list = mock.AsyncMock(return_value=listed)
     engine.inspect, engine.container().kill = inspect, mock.AsyncMock(side_effect=killed.set)
+    engine.file_size = mock.AsyncMock(return_value=1 << 30)
     guard = DiskGuard(engine, names, Clock(), 0.001)
     guard.began_empty(full)
 

@@ -1,0 +1,155 @@
+"""Journals a sandbox's last notices before it is destroyed, or else records that some may be lost.
+
+A guest that is up is asked for them. One that crashed left them in the sandbox's files, which only a guest
+can read. So a collecting instance is started: it runs nothing, callers cannot reach it, and the sandbox stays
+stopped. Its cleanup is stored before it starts, so it cannot leak.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import Connection
+
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.lifecycle.cleanup import Cleaner
+from sandkeeper_server.lifecycle.concurrency import KeyedLock
+from sandkeeper_server.lifecycle.instances.active import ActiveInstance
+from sandkeeper_server.lifecycle.instances.launch import start_request
+from sandkeeper_server.lifecycle.instances.outbox import Outbox
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
+from sandkeeper_server.lifecycle.ledger import Ledger
+from sandkeeper_server.lifecycle.placement import Placement
+from sandkeeper_server.lifecycle.rules import changes
+from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
+from sandkeeper_server.link.guest import Guest, GuestConfig
+from sandkeeper_server.providers.contract import SandboxProvider
+from sandkeeper_server.spec import SandboxSpec
+from sandkeeper_server.store.cleanups import Cleanup, Kind
+from sandkeeper_server.store.event_model import EventReason
+from sandkeeper_server.store.records import SandboxRecord, State
+
+logger = logging.getLogger(__name__)
+
+_GUEST_SECONDS = 5
+_COLLECTING_SECONDS = 30
+
+
+@dataclass
+class LastNotices:
+    _ledger: Ledger
+    _placement: Placement
+    _instances: ActiveInstances
+    _outbox: Outbox
+    _cleaner: Cleaner
+    _file_locks: KeyedLock
+    _removals: KeyedLock = field(default_factory=KeyedLock)
+
+    async def destroy(
+        self, uid: str, why: Callable[[SandboxRecord, float], EventReason | None], max_wait: float
+    ) -> None:
+        """Collect for at most `max_wait`, then destroy. `why` is asked last, and None spares the sandbox."""
+        deadline, collected = Deadline.after(min(max_wait, _COLLECTING_SECONDS)), False
+
+        def destroy(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
+            reason = why(record, ctx.now)
+            return changes.destroy(record, ctx, reason, collected=collected) if reason else None
+
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self._removals.holding(uid, deadline))
+                async with deadline.phase("guest", traced=False):
+                    collected = await self._collect(uid, deadline, stack)
+            except (SandkeeperError, OSError) as error:
+                logger.warning("a sandbox's last events cannot be collected: %s", error, extra={"uid": uid})
+            except Exception:
+                logger.exception("collecting a sandbox's last events failed", extra={"uid": uid})
+            await self._ledger.change(uid, destroy)
+
+    async def _collect(self, uid: str, deadline: Deadline, stack: AsyncExitStack) -> bool:
+        with self._ledger.watching(uid) as watch:
+            instance = self._instances.get(uid)
+            record = instance.record if instance else await self._ledger.refresh(uid, deadline)
+            while record is not None and record.state.active:
+                instance = self._instances.get(uid)
+                if instance is None or not changes.may_have_notices(record):
+                    return False
+                stack.enter_context(instance.draining_for_removal())
+                if _may_answer(record) and await self._ask_guest(instance, deadline):
+                    return True
+                if record.state.up and (
+                    record.reason == EventReason.HEARTBEAT_LOST
+                    or await instance.provider.health_check(instance.name, deadline)
+                ):
+                    return False
+                # It is starting, stopping or dead. Once that is settled, a guest or the files can be asked.
+                instance.recheck.set()
+                record = await watch.next_after(record)
+        if record is None or not changes.may_have_notices(record):
+            return False
+        provider = self._placement.reachable(record)
+        return provider is not None and await self._read_files(record, provider, deadline)
+
+    async def _ask_guest(self, instance: ActiveInstance, deadline: Deadline) -> bool:
+        deadline = deadline.within(_GUEST_SECONDS)
+        with suppress(SandkeeperError):
+            guest = await instance.link.reach(deadline)
+            await guest.drain(None, deadline)
+            await self._outbox.collect(instance.record, guest, deadline)
+            return True
+        return False
+
+    async def _read_files(self, known: SandboxRecord, provider: SandboxProvider, deadline: Deadline) -> bool:
+        planned: list[Cleanup] = []
+
+        def plan(connection: Connection, record: SandboxRecord | None, ctx: ChangeContext) -> Change | None:
+            planned.clear()
+            if record is None or record.state.active:
+                return None
+            record = changes.next_instance(record)
+            cleanup = changes.cleanup(record, ctx, Kind.INSTANCE, uncertain=True)
+            planned.append(self._ledger.add_cleanup(connection, cleanup, lease=_COLLECTING_SECONDS))
+            return Change(record)
+
+        # A start takes this lock too, and then ends every instance that has a cleanup.
+        async with self._file_locks.holding(known.uid, deadline):
+            record = await self._ledger.transact(known.uid, plan, deadline)
+            if record is None or not planned:
+                return False
+            try:
+                request = start_request(record)
+                info = await provider.start(request, deadline)
+                while info.pending:
+                    info = await provider.wait_while_pending(info, deadline)
+                planned[0] = replace(planned[0], watch_until=0)
+                stream = await provider.connect(request.instance, deadline)
+                guest = await Guest.connect(stream, record.instance_id, deadline)
+                try:
+                    await guest.configure(_idle_config(record, provider), deadline)
+                    await self._outbox.collect(record, guest, deadline)
+                finally:
+                    await guest.close()
+            finally:
+                self._cleaner.begin(planned[0])
+        return True
+
+
+def _may_answer(record: SandboxRecord) -> bool:
+    """Whether its guest got as far as accepting work, and is not known to be dead or silent."""
+    if record.stop is not None and (record.stop.gone or record.stop.while_starting):
+        return False
+    return record.state is not State.STARTING and record.reason != EventReason.HEARTBEAT_LOST
+
+
+def _idle_config(record: SandboxRecord, provider: SandboxProvider) -> GuestConfig:
+    """With no main command, health check, secrets or network."""
+    return GuestConfig(
+        sandbox_uid=record.uid,
+        instance_id=record.instance_id,
+        generation=record.generation,
+        spec=SandboxSpec(workdir="/"),
+        users=provider.capabilities.users,
+        memory_bytes=provider.memory_limit(record.spec),
+    )

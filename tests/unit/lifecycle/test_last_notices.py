@@ -1,0 +1,112 @@
+import asyncio
+from asyncio import sleep
+
+import pytest
+
+from tests.harness.fake_provider import NEVER, Failing, Late
+from tests.harness.simulation import simulated
+
+LOST = "events_lost unreachable"
+
+
+async def crash_with_a_notice(world, **spec):
+    await world.create(**spec)
+    instance = world.instance()
+    instance.notify("session_created", session_id="s")
+    instance.die()
+    return instance
+
+
+@pytest.mark.parametrize("noticed", [False, True])
+@simulated
+async def test_a_crashed_sandboxs_notices_come_before_its_end(world, noticed):
+    crashed = await crash_with_a_notice(world)
+    await sleep(noticed)
+    await world.call("destroy")
+    assert world.events()[2:] == ["stopped crashed", "session.created", "destroyed requested"]
+    assert world.journal()[3].data["instance_id"] == crashed.name.instance_id
+    await sleep(1)
+    assert world.local.empty
+    assert not world.rows("cleanups")
+
+
+@simulated
+async def test_the_instance_that_collects_at_an_expiry_runs_nothing_and_gets_no_secrets(world):
+    await crash_with_a_notice(world, ttl=60, main_command=("serve",), secret_env={"KEY": "hunter2"})
+    await world.call("stop")
+    await world.restart_server(downtime=100)
+    await sleep(1)
+    assert world.events()[-2:] == ["session.created", "destroyed expired"]
+    config = list(world.local.instances.values())[-1].config
+    assert (config.spec.main_command, config.secret_env, config.proxy) == ((), {}, False)
+
+
+@simulated
+async def test_a_sandbox_that_stopped_in_order_is_not_started_to_be_destroyed(world):
+    await crash_with_a_notice(world)
+    await sleep(1)
+    await world.call("start")
+    await world.call("stop")
+    await world.call("destroy")
+    assert world.local.calls["start"] == 2
+    assert (world.events().count("session.created"), LOST in world.events()) == (1, False)
+
+
+@pytest.mark.parametrize("fault", [NEVER, Failing(), Late(20)])
+@simulated
+async def test_a_collection_that_fails_is_reported_and_neither_delays_nor_leaks(world, fault):
+    await crash_with_a_notice(world)
+    await sleep(1)
+    world.local.once["start"].append(fault)
+    async with asyncio.timeout(4):
+        await world.call("destroy", within=4)
+    assert world.events()[-2:] == [LOST, "destroyed requested"]
+    await sleep(200)
+    assert world.local.empty
+    assert not world.rows("cleanups")
+
+
+@pytest.mark.parametrize("milliseconds", range(2, 16, 2))
+@simulated
+async def test_a_server_that_dies_while_it_collects_leaves_one_instance_and_one_event(world, milliseconds):
+    await crash_with_a_notice(world)
+    await sleep(1)
+    destroying = asyncio.ensure_future(world.call("destroy"))
+    await sleep(milliseconds / 1000)
+    await world.restart_server()
+    await asyncio.gather(destroying, return_exceptions=True)
+    if world.record():
+        await world.write()
+    await sleep(1)
+    assert len(world.local.running) == bool(world.record())
+    assert world.events().count("session.created") == 1
+
+
+@simulated
+async def test_an_instance_that_takes_its_files_with_it_is_reported_once(world):
+    await crash_with_a_notice(world, provider="cloud")
+    await sleep(1)
+    await world.call("destroy")
+    assert world.events()[2:] == ["events_lost files_lost", "stopped crashed", "destroyed requested"]
+
+
+@simulated
+async def test_a_guest_that_hangs_is_reported_when_it_is_destroyed(world):
+    await world.create()
+    world.instance().frozen = True
+    await world.call("destroy", within=4)
+    assert world.events()[2:] == [LOST, "destroyed requested"]
+
+
+@simulated
+async def test_only_a_real_gap_in_the_notices_is_reported(world):
+    await world.create()
+    instance = world.instance()
+    instance.notify("health_changed")
+    await sleep(1)
+    await world.restart_server()
+    for name in "abc":
+        instance.notify("session_created", session_id=name)
+    del instance.outbox[1]
+    await sleep(1)
+    assert world.events()[2:] == ["session.created", "events_lost dropped", "session.created"]
