@@ -29,7 +29,8 @@ type LifecycleEvent struct {
 	EventId string `protobuf:"bytes,1,opt,name=event_id,json=eventId,proto3" json:"event_id,omitempty"`
 	// One of `sandbox.created`, `sandbox.started`, `sandbox.stopped`, `sandbox.stop_failed`,
 	// `sandbox.destroyed`, `sandbox.unhealthy`, `sandbox.recovered`, `sandbox.failed`, `sandbox.idle_warning`,
-	// `session.created`, `session.deleted`, `command.finished` and `snapshot.created`. More may be added.
+	// `sandbox.events_lost`, `session.created`, `session.deleted`, `command.finished` and `snapshot.created`.
+	// More may be added.
 	EventType string `protobuf:"bytes,2,opt,name=event_type,json=eventType,proto3" json:"event_type,omitempty"`
 	// The sandbox it happened to.
 	SandboxId string `protobuf:"bytes,3,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`

@@ -62,7 +62,8 @@ class LifecycleEvent(_message.Message):
     event_type: _builtins.str
     """One of `sandbox.created`, `sandbox.started`, `sandbox.stopped`, `sandbox.stop_failed`,
     `sandbox.destroyed`, `sandbox.unhealthy`, `sandbox.recovered`, `sandbox.failed`, `sandbox.idle_warning`,
-    `session.created`, `session.deleted`, `command.finished` and `snapshot.created`. More may be added.
+    `sandbox.events_lost`, `session.created`, `session.deleted`, `command.finished` and `snapshot.created`.
+    More may be added.
     """
     sandbox_id: _builtins.str
     """The sandbox it happened to."""

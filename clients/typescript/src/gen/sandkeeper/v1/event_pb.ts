@@ -34,7 +34,8 @@ export type LifecycleEvent = Message<"sandkeeper.v1.LifecycleEvent"> & {
   /**
    * One of `sandbox.created`, `sandbox.started`, `sandbox.stopped`, `sandbox.stop_failed`,
    * `sandbox.destroyed`, `sandbox.unhealthy`, `sandbox.recovered`, `sandbox.failed`, `sandbox.idle_warning`,
-   * `session.created`, `session.deleted`, `command.finished` and `snapshot.created`. More may be added.
+   * `sandbox.events_lost`, `session.created`, `session.deleted`, `command.finished` and `snapshot.created`.
+   * More may be added.
    *
    * @generated from field: string event_type = 2;
    */
