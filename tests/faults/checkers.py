@@ -81,7 +81,8 @@ def no_event_is_lost(history):
         yield f"acknowledged but not journalled: {fact}"
     lives = defaultdict(str)
     for event in history.journal:
-        if event.event_type.startswith("sandbox."):
+        # A destroy with a short deadline may have no time to collect, and says so. It is no change of state.
+        if event.event_type.startswith("sandbox.") and event.event_type != "sandbox.events_lost":
             lives[event.sandbox_id, event.uid] += event.event_type.removeprefix("sandbox.") + " "
     for sandbox, life in lives.items():
         if not _LIFE.fullmatch(life):

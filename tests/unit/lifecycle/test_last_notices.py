@@ -91,7 +91,16 @@ async def test_an_instance_that_takes_its_files_with_it_is_reported_once(world):
 
 
 @simulated
-async def test_a_guest_that_hangs_is_reported_when_it_is_destroyed(world):
+async def test_a_guest_that_hangs_is_killed_so_that_its_files_can_be_read(world):
+    await world.create()
+    world.instance().frozen = True
+    world.instance().notify("session_created", session_id="s")
+    await world.call("destroy")
+    assert world.events()[2:] == ["stopped heartbeat_lost", "session.created", "destroyed requested"]
+
+
+@simulated
+async def test_a_guest_that_hangs_for_all_the_time_that_a_destroy_has_is_reported(world):
     await world.create()
     world.instance().frozen = True
     await world.call("destroy", within=4)

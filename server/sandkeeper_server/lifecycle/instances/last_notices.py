@@ -79,11 +79,11 @@ class LastNotices:
                 stack.enter_context(instance.draining_for_removal())
                 if _may_answer(record) and await self._ask_guest(instance, deadline):
                     return True
-                if record.state.up and (
-                    record.reason == EventReason.HEARTBEAT_LOST
-                    or await instance.provider.health_check(instance.name, deadline)
-                ):
-                    return False
+                if record.state.up and await instance.provider.health_check(instance.name, deadline):
+                    # A snapshot, which holds the lock, may have paused it, and would hold up a stop too.
+                    if not instance.provider.capabilities.keeps_files or self._file_locks.is_held(uid):
+                        return False
+                    await self._ledger.change(uid, _kill_silent_guest, deadline)
                 # It is starting, stopping or dead. Once that is settled, a guest or the files can be asked.
                 instance.recheck.set()
                 record = await watch.next_after(record)
@@ -141,6 +141,13 @@ def _may_answer(record: SandboxRecord) -> bool:
     if record.stop is not None and (record.stop.gone or record.stop.while_starting):
         return False
     return record.state is not State.STARTING and record.reason != EventReason.HEARTBEAT_LOST
+
+
+def _kill_silent_guest(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
+    if not record.state.up:
+        return None
+    message = "the guest did not answer when the sandbox was to be destroyed"
+    return changes.order_stop(record, ctx, EventReason.HEARTBEAT_LOST, message, gone=True)
 
 
 def _idle_config(record: SandboxRecord, provider: SandboxProvider) -> GuestConfig:
