@@ -5,6 +5,7 @@ FEATURES = (
     "command.stream_exec:own_shell",
     "command.start:own_shell",
     "guest.configure:sudo",
+    "guest.configure:memory_bytes",
 )
 """Each "op" and "op:argument" that the first release lacks. A guest lists the ones it has in its HELLO, and
 the server refuses a call that needs another: an older guest would ignore an argument that it does not know.

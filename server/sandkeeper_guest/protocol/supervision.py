@@ -61,7 +61,7 @@ class Configure(Op[GuestStatus], name="guest.configure"):
     proxy: bool
     users: bool
     sudo: bool = False
-    memory_bytes: int = 0  # The sandbox's limit, if it has one. Not a feature: an older guest may ignore it.
+    memory_bytes: int = 0  # The sandbox's limit, if it has one.
 
 
 class GetStatus(Op[GuestStatus], name="guest.status"): ...

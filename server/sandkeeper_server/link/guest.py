@@ -79,6 +79,8 @@ class Guest:
             users=config.users,
             memory_bytes=config.memory_bytes,
         )
+        if not self.link.supports(op):
+            del op.memory_bytes  # An older guest has fixed bounds.
         if spec.sudo:
             op.sudo = True
         return await self._report(op, deadline)
