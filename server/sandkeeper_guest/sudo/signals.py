@@ -10,6 +10,7 @@ from sandkeeper_guest.runtime import libc
 
 _RECORD_BYTES = 128
 _MASK_BYTES = 128
+_MOST_AT_ONCE = 64
 
 
 class SignalQueue:
@@ -20,8 +21,12 @@ class SignalQueue:
 
     def take(self) -> list[tuple[int, int]]:
         """The number and the sender's pid of each signal that has arrived."""
+        arrived = []
         try:
-            fields = memoryview(os.read(self.fd, 64 * _RECORD_BYTES)).cast("I")
+            # One at a time, because gVisor's records are shorter than Linux's.
+            while len(arrived) < _MOST_AT_ONCE:
+                number, _, _, sender = memoryview(os.read(self.fd, _RECORD_BYTES)[:16]).cast("I")
+                arrived.append((number, sender))
         except BlockingIOError:
-            return []
-        return [(fields[start], fields[start + 3]) for start in range(0, len(fields), _RECORD_BYTES // 4)]
+            pass
+        return arrived

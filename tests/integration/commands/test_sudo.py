@@ -191,6 +191,13 @@ def test_a_root_shell_has_a_terminal_with_its_size_and_job_control(box, typist):
     typist.type(b"echo status $?\r", b"status 9\r\n")
 
 
+def test_sudo_su_gives_a_root_shell_that_outlives_ctrl_c(typist):
+    typist.type(b"sudo su\r", b"su\r\n")
+    typist.type(b"echo uid $(id -u); sh -c 'echo u\"\"p; exec sleep 667'\r", b"uid 0\r\nup\r\n")
+    typist.type(b"\x03", b"^C")
+    typist.type(b"echo still $(id -u)\r", b"still 0\r\n")
+
+
 def test_ctrl_z_and_ctrl_c_work_through_it(typist):
     typist.type(b"sudo sh -c 'echo u\"\"p; exec sed s/a/b/'\r", b"up\r\n")
     assert b"Stopped" in typist.type(b"\x1a", PROMPT)
