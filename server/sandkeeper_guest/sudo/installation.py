@@ -50,7 +50,10 @@ def install(config: Config, run_directory: str, client: str) -> None:
         script += f'unset LD_PRELOAD LD_AUDIT\n{client} "{why}" "$@"\n'
     else:
         script += _WITHOUT_A_CLIENT.format(why=why)
-    os.makedirs(f"{run_directory}/bin", exist_ok=True)
+    try:
+        os.mkdir(f"{run_directory}/bin")
+    except FileExistsError:
+        pass
     file = os.open(f"{run_directory}/bin/sudo", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o755)
     try:
         os.write(file, os.fsencode(script))
@@ -59,7 +62,7 @@ def install(config: Config, run_directory: str, client: str) -> None:
     # A guest with its working files elsewhere may not have a root of its own.
     may_link = run_directory == RUN_DIRECTORY and config.has_users
     if config.sudo:
-        linked = [os.path.dirname(link) for link in LINKS if may_link and _link(link)]
+        linked = [link.removesuffix("/sudo") for link in LINKS if may_link and _link(link)]
         config.sudo_directories = [f"{run_directory}/bin", *linked]
     elif may_link and not os.path.lexists(USUAL_PLACE):
         _link(USUAL_PLACE)
@@ -68,8 +71,11 @@ def install(config: Config, run_directory: str, client: str) -> None:
 def _link(path: str) -> bool:
     """False if the place is read-only or the disk is full."""
     try:
-        if os.path.islink(path) and os.readlink(path) == SCRIPT:
+        if os.readlink(path) == SCRIPT:
             return True
+    except OSError:
+        pass
+    try:
         if os.path.lexists(path):
             os.replace(path, path + _SET_ASIDE)
         os.makedirs(os.path.dirname(path), exist_ok=True)

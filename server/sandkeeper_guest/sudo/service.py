@@ -36,7 +36,7 @@ class _Service:
         self._guest = guest
         self._running = 0
         self._listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)
-        if os.path.lexists(path):
+        if os.access(path, os.F_OK):
             os.unlink(path)
         self._listener.bind(path)
         # The monitor decides who may use sudo. This keeps the others from so much as starting one.

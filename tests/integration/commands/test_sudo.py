@@ -291,7 +291,7 @@ def test_under_gvisor_it_has_a_terminal_and_is_killed_with_its_command(start_ser
         assert "only the default user" in failure(box, "sudo id", user="nobody")
         assert box.output("sudo printenv SUDO_USER; sudo chmod 666 /run/sandkeeper/sudo") == "app\n"
         assert "only the default user" in failure(box, "sudo id", user="nobody")
-        reader = follow(box, start(box, "sudo sh -c 'id -u >/dev/tty'", terminal={})).finish()
+        reader = follow(box, start(box, "sudo sh -c 'test -t 0 && id -u'", terminal={})).finish()
         assert reader.stdout == b"0\r\n"
         command_id = start(box, "sudo sh -c 'setsid sleep 662 & touch forked; sleep 662'")
         wait_for_file(box, "forked")
