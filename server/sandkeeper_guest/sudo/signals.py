@@ -21,7 +21,7 @@ class SignalQueue:
 
     def take(self) -> list[tuple[int, int]]:
         """The number and the sender's pid of each signal that has arrived."""
-        arrived = []
+        arrived: list[tuple[int, int]] = []
         try:
             # One at a time, because gVisor's records are shorter than Linux's.
             while len(arrived) < _MOST_AT_ONCE:
