@@ -59,6 +59,16 @@ class RootPlan(TypedDict):
     """Give `directories` and their parents to `owner`, in files that were made when there was one id."""
 
 
+class NamespacePlan(TypedDict):
+    """The part that most sandboxes of a server have in common. The launcher reads it, to prepare the next."""
+
+    uids: IdRanges
+    gids: IdRanges
+    hostname: str
+    max_tasks: int | None
+    """Set where no cgroup counts them."""
+
+
 class SandboxPlan(TypedDict):
     label: str
     """What `ps` shows as the guest's argument."""
@@ -68,14 +78,9 @@ class SandboxPlan(TypedDict):
     mounts: list[Mount]
     privileged: bool
     """The launcher is the host's root, so overlays keep their marks in `trusted.` attributes."""
-    uids: IdRanges
-    gids: IdRanges
     guest_id: int
     capabilities: list[int]
-    hostname: str
     max_file_bytes: int
-    max_tasks: int | None
-    """Set where no cgroup counts them."""
     seccomp: bytes
     listener: int
     """The number that `arguments` give to the guest's listening socket."""

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import _socket
-import fcntl
 import marshal
 import os
 import resource
 import sys
 
 from sandkeeper_guest import boot
-from sandkeeper_guest.launcher import mounts, privileges, root_files, stage, user_namespace
-from sandkeeper_guest.runtime import libc
+from sandkeeper_guest.launcher import mounts, namespaces, privileges, root_files, stage, user_namespace
+from sandkeeper_guest.runtime import libc, loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from sandkeeper_guest.launcher.plan import Ids, Mount, RootPlan, SandboxPlan
+    from sandkeeper_guest.launcher.plan import Ids, Mount, NamespacePlan, RootPlan, SandboxPlan
 
-_NEW_CGROUP_UTS_IPC_NET = 0x02000000 | 0x04000000 | 0x08000000 | 0x40000000
-_SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 0x1
+_MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS = 4096, 4
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {
     "fd": "/proc/self/fd",
@@ -33,21 +31,21 @@ _DEVICE_LINKS = {
 _ARGUMENTS_START, _ARGUMENTS_END = 45, 46
 
 
-def become_guest(exchange: int, listener: int, output: int) -> NoReturn:
-    """The server sends the plan only once it has recorded this process, so it can lose track of none."""
+def become_guest(launcher: _socket.socket, shared: NamespacePlan) -> NoReturn:
+    """Do what needs no plan, and then wait to be given a sandbox. If none comes, end."""
     try:
+        os.closerange(3, launcher.fileno())
+        os.closerange(launcher.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        prepared = _prepare(shared)
+        exchange, listener, output = receive_descriptors(launcher)[1]
+        launcher.close()
         os.dup2(output, 1)
         os.dup2(output, 2)
-        low, high = sorted((exchange, listener))
-        for first, end in (
-            (3, low),
-            (low + 1, high),
-            (high + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
-        ):
-            os.closerange(first, end)
-        with open(exchange, "rb") as file:
+        os.close(output)
+        # The server sends the plan only once it has recorded this process, so it can lose track of none.
+        with open(exchange, "rb", buffering=0) as file:
             plan: SandboxPlan = marshal.loads(file.read())
-        _isolate(plan)
+        _isolate(plan, shared, prepared.result())
         if listener != plan["listener"]:
             os.dup2(listener, plan["listener"])
             os.close(listener)
@@ -61,8 +59,25 @@ def become_guest(exchange: int, listener: int, output: int) -> NoReturn:
         os._exit(1)
 
 
-def _isolate(plan: SandboxPlan) -> None:
-    os.setsid()
+def receive_descriptors(sender: _socket.socket) -> tuple[bytes, list[int]]:
+    message, ancillary, _, _ = sender.recvmsg(_MAX_MESSAGE_BYTES, _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS))
+    return message, [fd for _, _, data in ancillary for fd in memoryview(data).cast("i")]
+
+
+def _prepare(shared: NamespacePlan) -> loop.Future[list[int]]:
+    """A failure is kept for the sandbox that this process is given, whose boot output then shows it."""
+    prepared: loop.Future[list[int]] = loop.Future()
+    try:
+        os.setsid()
+        mounts.mount("proc", "/proc", "proc", mounts.NOSUID | mounts.NODEV | mounts.NOEXEC)
+        _mount_devices(stage.DEVICES)
+        prepared.resolve(namespaces.make(shared))
+    except OSError as error:
+        prepared.fail(error)
+    return prepared
+
+
+def _isolate(plan: SandboxPlan, shared: NamespacePlan, made: list[int]) -> None:
     _show_as(plan["label"])
     for entrance in plan["cgroups"]:
         libc.write_setting(entrance, 0)
@@ -70,24 +85,13 @@ def _isolate(plan: SandboxPlan) -> None:
     for mount in plan["mounts"]:
         _mount(mount, plan["root"]["owner"])
     mounts.change_root(stage.ROOT)
-
-    # Through /proc, the sandbox's root could change the guest's OOM score and the namespaces' settings.
-    # What is still to be written there goes through descriptors from before they were covered.
-    own, settings = (os.open(path, os.O_PATH) for path in ("/proc/1", "/proc/sys"))
+    # Through these, the sandbox's root could change the guest's OOM score and its namespaces' settings.
     for path in ("/proc/1", "/proc/sys"):
         mounts.bind_read_only(path, path)
-    # The mounts stay with the outer user namespace, where nothing in the sandbox has any say.
-    _enter_user_namespace(plan, f"/proc/self/fd/{own}")
-    libc.call("unshare", _NEW_CGROUP_UTS_IPC_NET)
-    libc.write_setting(f"/proc/self/fd/{settings}/user/max_user_namespaces", 0)
-    os.close(own)
-    os.close(settings)
-    _socket.sethostname(plan["hostname"])
-    _raise_loopback()
-
+    namespaces.join(made, shared)
     user_namespace.become(plan["guest_id"])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _lower_limit(resource.RLIMIT_FSIZE, plan["max_file_bytes"])
+    namespaces.lower_limit(resource.RLIMIT_FSIZE, plan["max_file_bytes"])
     privileges.keep_only(plan["capabilities"])
     libc.add_seccomp_filter(plan["seccomp"])
 
@@ -140,9 +144,9 @@ def _mount(mount: Mount, owner: Ids) -> None:
         case "directory":
             root_files.make(target, (None, mount["mode"], owner))
         case "proc":
-            mounts.mount("proc", target, "proc", mounts.NOSUID | mounts.NODEV | mounts.NOEXEC)
+            mounts.bind("/proc", target)
         case "dev":
-            _mount_devices(target)
+            mounts.move(stage.DEVICES, target)
         case "read-only":
             mounts.make_read_only(target)
 
@@ -158,36 +162,3 @@ def _mount_devices(target: str) -> None:
     os.mkdir(f"{target}/pts")
     options = "newinstance,ptmxmode=0666,mode=620"
     mounts.mount("devpts", f"{target}/pts", "devpts", mounts.NOSUID | mounts.NOEXEC, options)
-
-
-def _enter_user_namespace(plan: SandboxPlan, process: str) -> None:
-    """Without a cgroup, RLIMIT_NPROC bounds the processes, but it counts each uid's apart.
-
-    The limit that a namespace's maker had bounds all of that namespace's together, so several ids take a
-    second namespace inside the first.
-    """
-    uids, gids, max_tasks = plan["uids"], plan["gids"], plan["max_tasks"]
-    user_namespace.enter(uids, gids, process)
-    if max_tasks is None:
-        return
-    _lower_limit(resource.RLIMIT_NPROC, max_tasks)
-    if len(uids) > 1:
-        user_namespace.become(0)
-        libc.prctl(libc.PR_SET_DUMPABLE, 1)
-        same_uids, same_gids = ([(first, first, count) for first, _, count in ids] for ids in (uids, gids))
-        user_namespace.enter(same_uids, same_gids, process)
-
-
-def _lower_limit(kind: int, value: int) -> None:
-    most = resource.getrlimit(kind)[1]
-    value = value if most == resource.RLIM_INFINITY else min(value, most)
-    resource.setrlimit(kind, (value, value))
-
-
-def _raise_loopback() -> None:
-    probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-    try:
-        request = b"lo".ljust(16, b"\0") + _INTERFACE_UP.to_bytes(2, sys.byteorder)
-        fcntl.ioctl(probe, _SET_INTERFACE_FLAGS, request.ljust(40, b"\0"))
-    finally:
-        probe.close()

@@ -1,6 +1,6 @@
 """Prepares what sandboxes share, on a tmpfs that only the launcher's mount namespace has.
 
-root/        where a fork puts its sandbox's root together
+root/, dev/  where a fork puts its sandbox's root and its devices together
 skeleton/    /etc and the usual directories, beneath a sandbox that uses the host's tools
 under/       a link for `sudo`, beneath every image
 tools/N/     for each tool directory: `host` shows it, and `directories` lies over that
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sandkeeper_guest.launcher.plan import Ids, StagePlan
 
 DIRECTORY = "stage"
-ROOT, SKELETON, MODULES = (f"{DIRECTORY}/{name}" for name in ("root", "skeleton", "modules"))
+ROOT, DEVICES, SKELETON, MODULES = (f"{DIRECTORY}/{name}" for name in ("root", "dev", "skeleton", "modules"))
 UNDER_IMAGES = f"{DIRECTORY}/under"
 EDITABLE, NEW_FILES_ONLY = b"editable", b"new files only"
 """The launcher's first message, which says what sandboxes can do in the host's tool directories."""
@@ -45,8 +45,8 @@ def main() -> None:
     os.umask(0o022)
     mounts.enter_namespace()
     mounts.tmpfs(DIRECTORY, "mode=755,size=100%,nr_inodes=0")
-    os.mkdir(ROOT)
-    os.mkdir(SKELETON)
+    for directory in (ROOT, DEVICES, SKELETON):
+        os.mkdir(directory)
     for path, entry in plan["skeleton"].items():
         root_files.make(SKELETON + path, entry)
     with open(MODULES, "w") as modules:
@@ -96,9 +96,8 @@ def _map_owners(source: str, place: str, plan: StagePlan) -> bool:
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     try:
-        mounts.bind_with_ids_mapped(
-            source, f"{place}/mapped", user_namespace.make(plan["uids"], plan["gids"])
-        )
+        [ids] = user_namespace.made_by(lambda: user_namespace.enter(plan["uids"], plan["gids"]), ["user"])
+        mounts.bind_with_ids_mapped(source, f"{place}/mapped", ids)
         os.chdir(place)
         privileges.reach_files_as(_NOBODY)
         mounts.overlay("host", ["empty", "mapped"], "redirect_dir=nofollow")

@@ -9,7 +9,7 @@ from sandkeeper_guest.runtime import libc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     Ranges = Sequence[Sequence[int]]
     """Each is the first id inside, the first id outside, and a count."""
@@ -29,18 +29,15 @@ def become_root(id_map: str) -> None:
     become(0)
 
 
-def enter(uids: Ranges, gids: Ranges, process: str = "") -> None:
-    """Only a process that stays outside may write the maps, so a child does.
-
-    `process` is this one's directory in a /proc, if the usual one is not writable.
-    """
+def enter(uids: Ranges, gids: Ranges) -> None:
+    """Only a process that stays outside may write the maps, so a child does."""
     entered, announce = os.pipe()
     pid = os.getpid()
     if not (writer := os.fork()):
         try:
             os.close(announce)
             if os.read(entered, 1):
-                _write_maps(pid, process or f"/proc/{pid}", uids, gids)
+                _write_maps(pid, uids, gids)
             os._exit(0)
         except OSError as error:
             os.write(2, f"{error}\n".encode())
@@ -57,24 +54,26 @@ def enter(uids: Ranges, gids: Ranges, process: str = "") -> None:
         raise PermissionError(UNMAPPABLE)
 
 
-def make(uids: Ranges, gids: Ranges) -> int:
-    """A descriptor of a new namespace, which this process does not enter."""
+def made_by(entering: Callable[[], None], kinds: Sequence[str]) -> list[int]:
+    """Descriptors of the namespaces that a child has once it has called `entering`."""
     if not (child := os.fork()):
         try:
-            enter(uids, gids)
+            entering()
             os.kill(os.getpid(), signal.SIGSTOP)
+        except OSError as error:
+            os.write(2, f"{error}\n".encode())
         finally:
             os._exit(1)
     if not os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1]):
-        raise PermissionError("cannot make a user namespace")
+        raise PermissionError("cannot make a sandbox's namespaces")
     try:
-        return os.open(f"/proc/{child}/ns/user", os.O_RDONLY)
+        return [os.open(f"/proc/{child}/ns/{kind}", os.O_RDONLY) for kind in kinds]
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
 
 
-def _write_maps(pid: int, process: str, uids: Ranges, gids: Ranges) -> None:
+def _write_maps(pid: int, uids: Ranges, gids: Ranges) -> None:
     """Root may map any id, and anyone their own. A subordinate range takes the host's set-uid programs."""
     if os.geteuid() != 0 and len(uids) > 1:
         for program, ranges in (("newuidmap", uids), ("newgidmap", gids)):
@@ -83,9 +82,9 @@ def _write_maps(pid: int, process: str, uids: Ranges, gids: Ranges) -> None:
                 raise PermissionError(f"{program} refused the range")
         return
     if os.geteuid() != 0:
-        libc.write_setting(f"{process}/setgroups", "deny")
+        libc.write_setting(f"/proc/{pid}/setgroups", "deny")
     for name, ranges in (("uid_map", uids), ("gid_map", gids)):
-        libc.write_setting(f"{process}/{name}", "\n".join(" ".join(map(str, each)) for each in ranges))
+        libc.write_setting(f"/proc/{pid}/{name}", "\n".join(" ".join(map(str, each)) for each in ranges))
 
 
 def become(number: int) -> None:

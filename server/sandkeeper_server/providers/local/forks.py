@@ -27,7 +27,7 @@ from sandkeeper_server.providers.local.skeleton import skeleton
 from sandkeeper_server.providers.local.view import BUNDLE, View
 
 if TYPE_CHECKING:
-    from sandkeeper_guest.launcher.plan import IdRanges, Ids, SandboxPlan, StagePlan
+    from sandkeeper_guest.launcher.plan import IdRanges, Ids, NamespacePlan, SandboxPlan, StagePlan
 
 _PATIENCE = 60
 ROOT_CAPABILITIES = {
@@ -63,7 +63,9 @@ class Forks:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
-                self._send([theirs.fileno(), launch.listener, launch.output, launch.status])
+                # Version 2 has no references, so equal plans are equal bytes.
+                request = marshal.dumps(self._namespace_plan(launch), 2)  # type: ignore[arg-type]
+                self._send(request, [theirs.fileno(), launch.listener, launch.output, launch.status])
             plan = marshal.dumps(self._plan(launch))  # type: ignore[arg-type]
             ours.settimeout(_PATIENCE)
             try:
@@ -86,16 +88,16 @@ class Forks:
             self._requests.close()
             self._requests = None
 
-    def _send(self, descriptors: list[int]) -> None:
+    def _send(self, request: bytes, descriptors: list[int]) -> None:
         with self._lock:
             stamp = self._view.tools_stamp() if self._ids.many else []
             if self._requests is not None and stamp == self._tools_stamp:
                 with suppress(ConnectionError, TimeoutError):
-                    socket.send_fds(self._requests, [b"1"], descriptors)
+                    socket.send_fds(self._requests, [request], descriptors)
                     return
             self._let_go()
             self._requests, self._tools_stamp = self._start_launcher(), stamp
-            socket.send_fds(self._requests, [b"1"], descriptors)
+            socket.send_fds(self._requests, [request], descriptors)
 
     def _start_launcher(self) -> socket.socket:
         (self._directory / stage.DIRECTORY).mkdir(exist_ok=True)
@@ -146,10 +148,8 @@ class Forks:
             "modules": guest_imports.all_modules(),
         }
 
-    def _plan(self, launch: Launch) -> SandboxPlan:
-        ids, (root, user) = launch.ids, self._owners(launch.ids)
-        # With one id in an image, that id is root: it owns all of the image's files.
-        guest_id = 0 if ids.many or launch.image_layers is not None else USER_ID
+    def _namespace_plan(self, launch: Launch) -> NamespacePlan:
+        ids, (_, user), guest_id = launch.ids, self._owners(launch.ids), _guest_id(launch)
         uids: IdRanges = [(guest_id, user[0], 1)]
         gids: IdRanges = [(guest_id, user[1], 1)]
         if ids.many:
@@ -157,19 +157,19 @@ class Forks:
                 [(inside, outside if self._is_root else inside, count) for inside, outside, count in ranges]
                 for ranges in (ids.uids, ids.gids)
             )
+        return {"uids": uids, "gids": gids, "hostname": HOSTNAME, "max_tasks": launch.max_tasks}
+
+    def _plan(self, launch: Launch) -> SandboxPlan:
+        ids, (root, user) = launch.ids, self._owners(launch.ids)
         return {
             "label": launch.label,
             "cgroups": list(map(str, launch.cgroup.entrances)),
             "root": layout.root_plan(launch, self._view, root, user, launcher=(0, 0)),
             "mounts": layout.mounts(launch, self._view),
             "privileged": self._is_root,
-            "uids": uids,
-            "gids": gids,
-            "guest_id": guest_id,
+            "guest_id": _guest_id(launch),
             "capabilities": list(ROOT_CAPABILITIES.values()) if ids.many else [],
-            "hostname": HOSTNAME,
             "max_file_bytes": launch.limits.disk_bytes,
-            "max_tasks": launch.max_tasks,
             "seccomp": seccomp.program(platform.machine()),
             "listener": launch.listener,
             "arguments": list(launch.arguments),
@@ -181,6 +181,11 @@ class Forks:
             return (ids.uids[0][1], ids.gids[0][1]), (ids.uid, ids.gid)
         user = (USER_ID, USER_ID) if self._ids.many else (0, 0)
         return (0, 0) if ids.many else user, user
+
+
+def _guest_id(launch: Launch) -> int:
+    """With one id in an image, that id is root, since it owns all of the image's files."""
+    return 0 if launch.ids.many or launch.image_layers is not None else USER_ID
 
 
 def _memory_file(name: str) -> BinaryIO:
