@@ -30,6 +30,7 @@ from sandkeeper_server.providers.local.processes import Process, with_argument
 from sandkeeper_server.providers.local.storage import RootFiles
 from sandkeeper_server.providers.local.sudo import PackedPython, client_in_image, client_on_host_tools
 from sandkeeper_server.providers.local.threads import Threads
+from sandkeeper_server.providers.local.unmounts import Unmounts
 from sandkeeper_server.providers.local.view import WORKSPACE
 
 _BOOT_OUTPUT_BYTES = 16 << 10
@@ -70,6 +71,7 @@ class Instances:
         self._sandbox = host.storage.sandbox
         self._running = host.storage.directory / "running"
         self._running.mkdir(exist_ok=True)
+        self.unmounts = Unmounts()
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self.records: dict[str, Record] = {}
         """By sandbox uid, the instances that are not yet cleared away. They may have ended."""
@@ -241,8 +243,11 @@ class Instances:
     async def end(self, uid: str) -> None:
         """End the sandbox's instance, if it has one, and clear it away."""
         record = self.records.get(uid)
-        if record is None:
-            return
+        if record is not None:
+            with self.unmounts.put_off(uid, record.guest):
+                await self._end(record)
+
+    async def _end(self, record: Record) -> None:
         if record.guest is None:
             await self._threads.run(_end_unrecorded, record)
         else:

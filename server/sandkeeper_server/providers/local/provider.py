@@ -125,6 +125,7 @@ class LocalProvider(SandboxProvider):
             return await self._instances.describe(instance)
         await self._instances.end(uid)
         if request.resume:
+            await self._instances.unmounts.done(uid)
             root = await in_thread(self._storage.root, uid)
         else:
             if has_files:
@@ -282,6 +283,7 @@ class LocalProvider(SandboxProvider):
         for store in self._images.values():
             await store.close()
         await self._threads.run(self.host.launcher.close)
+        self._instances.unmounts.close()
         self._threads.close()
 
     async def _perform(
