@@ -113,16 +113,18 @@ def _mount_root(root: RootPlan, privileged: bool) -> None:
         mounts.mount(top, stage.ROOT, "", mounts.BIND)
         mounts.ignore_set_id_and_devices(stage.ROOT)
         return
-    marks = "xino=auto" if privileged else "userxattr"
+    # The layers lie on several file systems. Without xino, a file would have another device than its
+    # directory, and a directory's inode number could change, which `du -x` and `tar` do not expect.
+    shared = "xino=on" if privileged else "xino=on,userxattr"
     # These come first: the kernel complains of an upper directory inside one that is in use.
     for number, path in enumerate(root["tools"]):
         place = stage.tool(number)
         lower = [layer + path for layer in layers if root_files.is_real_directory(layer, path)]
         lower += [f"{place}/directories", f"{place}/host"]
-        options = f"{marks},redirect_dir=nofollow"
+        options = f"{shared},redirect_dir=nofollow"
         mounts.overlay(f"{place}/mount", lower, options, top + path, _work_directory(top, f"work.{number}"))
     # Redirects let a directory of a lower layer be renamed. Only the host's root may have them.
-    options = f"{marks},redirect_dir={'on' if privileged else 'nofollow'}"
+    options = f"{shared},redirect_dir={'on' if privileged else 'nofollow'}"
     mounts.overlay(stage.ROOT, [*layers, *root["base"]], options, top, _work_directory(top, "work"))
     for number, path in enumerate(root["tools"]):
         mounts.move(f"{stage.tool(number)}/mount", stage.ROOT + path)

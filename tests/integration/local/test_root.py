@@ -62,6 +62,14 @@ def test_a_fork_that_is_a_copy_keeps_what_was_deleted_from_the_hosts_tools(own_s
     assert fork(server.create, fork(server.create, box)).output(DESCRIBE, user="root").split() == DESCRIPTION
 
 
+def test_files_have_the_device_of_their_directory(create):
+    script = (
+        "touch new /usr/new; stat -c %d . new /etc/hosts | uniq; stat -c %d /usr /usr/new /usr/bin/env | uniq"
+    )
+
+    assert len(create().output(script, user="root").split()) == 2
+
+
 def test_the_default_user_cannot_change_the_system(create):
     script = (
         "for d in / /etc /usr/bin /var/lib /home /root /var/lib/sandkeeper; do ! touch $d/x || echo $d; done"
