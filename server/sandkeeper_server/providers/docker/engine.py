@@ -5,7 +5,7 @@ import json
 import platform
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,7 +109,8 @@ class Engine:
 
     async def file_size(self, name: str, path: str) -> int:
         """Of a file in a container, or 0 if it is not there."""
-        with tolerating(NOT_FOUND):
+        # aiodocker parses the body of an error as JSON, and the answer to a HEAD has none.
+        with tolerating(NOT_FOUND), suppress(json.JSONDecodeError):
             async with self.client._query(
                 f"containers/{name}/archive", "HEAD", params={"path": path}
             ) as head:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -127,6 +128,15 @@ def test_a_sandbox_over_its_disk_limit_is_stopped_and_can_clean_up(create):
     assert last_stop(box).reason == "out_of_disk"
     assert any("over its limit" in entry.line for entry in box.call("GetLogs").entries)
     assert box.output("rm big && echo removed") == "removed\n"
+
+
+def test_the_guests_records_do_not_count_towards_the_disk_limit(create):
+    box = create(resources={"disk_bytes": 16 << 20})
+    box.output("head -c 60M /dev/zero > /var/lib/sandkeeper/commands.new", user="root")
+    box.output("(head -c 30M /dev/zero > big &)")
+    wait_for(lambda: last_stop(box))
+    (counted,) = re.findall(r"killed with (\d+) bytes", str(box.call("GetLogs")))[:1]
+    assert 16 << 20 < int(counted) < 40 << 20
 
 
 def test_a_container_that_someone_removed_is_reported_as_lost_files(engine, create):
