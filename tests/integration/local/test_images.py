@@ -140,6 +140,33 @@ def test_a_private_server_runs_an_image_with_no_daemon_and_removes_it(level, bas
         assert os.listdir(temporary) == []
 
 
+def test_each_level_has_images_and_overlays_and_all_but_the_last_have_users(server, level):
+    can = capabilities_of(server)
+
+    assert (can.images, can.copy_on_write_forks, can.users) == (True, True, level != "ordinary")
+
+
+def test_with_root_off_an_image_has_one_id_and_keeps_it_once_root_is_on(start_server, image_registry):
+    server = start_server(Backend(image_registry.settings, image_registry.env), local_root=False)
+    box = server.create(image=image_registry.publish(BUSYBOX))
+    script = (
+        "echo $(id -u) >> /etc/mine; cat /etc/mine; grep CapEff /proc/self/status; wc -l < /proc/self/uid_map"
+    )
+    assert sh(box, script).split() == ["0", "CapEff:", "0" * 16, "1"]
+    box.call("StopSandbox")
+
+    server.stop()
+    server.settings["local_root"] = True
+    server.start()
+
+    assert sh(box, script).split() == ["0", "0", "CapEff:", "0" * 16, "1"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Debian's bubblewrap mounts no overlays")
+def test_a_root_server_that_has_only_bubblewrap_still_shares_files_between_forks(start_server):
+    assert capabilities_of(start_server(local_launcher="bubblewrap")).copy_on_write_forks
+
+
 def test_a_host_that_has_only_bubblewrap_says_why_it_has_no_images(start_server):
     with fails_with("SPEC_UNSUPPORTED") as failure:
         start_server(local_launcher="bubblewrap").create(image="debian")

@@ -1,5 +1,6 @@
 """A sandbox that only proves that the host can start one, and remove its files."""
 
+import os
 import socket
 import subprocess
 import tempfile
@@ -28,6 +29,8 @@ def trial_failure(
         scratch.mkdir()
         if overlay:
             (first.top / "var/tmp").mkdir(parents=True)
+            for directory in ("var", "var/tmp"):
+                os.chown(first.top / directory, ids.uid, ids.gid)
             failed = _run(launcher, RootFiles(scratch / "files", (first.top,)), ids)
         else:
             failed = _run(launcher, first, ids)
