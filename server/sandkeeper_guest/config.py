@@ -5,22 +5,14 @@ from __future__ import annotations
 import os
 
 from sandkeeper_guest.errors import GuestError
+from sandkeeper_guest.proxy.setup import ProxySetup
 from sandkeeper_guest.runtime import users
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandkeeper_guest.protocol.supervision import Configure
 
-PROXY_PORT = 61080  # Above the kernel's range of ephemeral ports, and not a common choice of servers.
-
 _DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
-_PROXY_ENV = {
-    "http_proxy": f"http://127.0.0.1:{PROXY_PORT}",
-    "https_proxy": f"http://127.0.0.1:{PROXY_PORT}",
-    # Not socks5h://, because httpx then fails unless an optional package is installed.
-    "all_proxy": f"http://127.0.0.1:{PROXY_PORT}",
-    "no_proxy": "localhost,127.0.0.1,::1",
-}
 
 
 class Defaults:
@@ -35,7 +27,7 @@ class Defaults:
 
 
 class Config:
-    def __init__(self, defaults: Defaults, op: Configure) -> None:
+    def __init__(self, defaults: Defaults, op: Configure, run_directory: str) -> None:
         self.sandbox_uid = op.sandbox_uid
         self.instance_id = op.instance_id
         self.generation = op.generation
@@ -49,7 +41,8 @@ class Config:
         self.sudo_directories: list[str] = []
         """With sudo on, those that have the command. Every PATH gets the first, unless it has one of them."""
         self.spec_env = op.env
-        self._env = defaults.env | op.env
+        self._default_env = defaults.env
+        self._proxy_setup = ProxySetup(run_directory, defaults.env, op.env)
         self.user = users.current()
         self.user = self.find_user(op.user or defaults.user)
         self.update(op)
@@ -57,21 +50,21 @@ class Config:
     def update(self, op: Configure) -> None:
         self.secret_env = op.secret_env
         self.proxy = op.proxy
-        proxy_env = {
-            spelling: value
-            for name, value in _PROXY_ENV.items()
-            if self.proxy and name not in self._env and name.upper() not in self._env
-            for spelling in (name, name.upper())
-        }
-        if self.proxy and "NODE_USE_ENV_PROXY" not in self._env:
-            proxy_env["NODE_USE_ENV_PROXY"] = "1"
+        proxy_env = self._proxy_setup.variables(op.proxy_reaches_loopback) if self.proxy else {}
         self.live_env = proxy_env | self.secret_env
         """The variables that an update can change. Each command gets the current ones; none is saved."""
+        self.place_proxy_files()
+
+    def place_proxy_files(self) -> None:
+        if self.proxy:
+            self._proxy_setup.place_files()
 
     def environment(self, user: users.User) -> dict[str, str]:
         """The environment that a session or a program begins with, less `live_env`."""
         identity = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name}
-        return self.with_sudo_on_path(_DEFAULT_ENV | identity | self._env)
+        return self.with_sudo_on_path(
+            _DEFAULT_ENV | identity | _at_home(self._default_env, user) | self.spec_env
+        )
 
     def with_sudo_on_path(self, env: dict[str, str]) -> dict[str, str]:
         if (
@@ -92,3 +85,14 @@ class Config:
             message = f"user: this provider has only the user {self.user.name!r}; leave the field empty"
             raise GuestError("USER_UNSUPPORTED", message)
         return self.user
+
+
+def _at_home(defaults: dict[str, str], user: users.User) -> dict[str, str]:
+    """In two of a provider's defaults, `~` is each user's own home. Root installs its gems for everyone."""
+    env = dict(defaults)
+    if user.uid == 0 and env.get("GEM_HOME", "").startswith("~/"):
+        del env["GEM_HOME"]
+    for name in env.keys() & {"PATH", "GEM_HOME"}:
+        entries = env[name].split(":")
+        env[name] = ":".join(user.home + each[1:] if each.startswith("~/") else each for each in entries)
+    return env

@@ -7,10 +7,11 @@ import os
 
 from sandkeeper_guest.activity import Activity
 from sandkeeper_guest.allowance import Allowance
-from sandkeeper_guest.config import PROXY_PORT, Config, Defaults
+from sandkeeper_guest.config import Config, Defaults
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.log import Log
 from sandkeeper_guest.outbox import Outbox
+from sandkeeper_guest.proxy import PROXY_PORT
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.oom import OomWatch
 from sandkeeper_guest.runtime.processes import Processes
@@ -72,7 +73,7 @@ class Guest:
                 raise GuestError("INSTANCE_CHANGED", "the guest belongs to another instance")
             self.config.update(op)
         else:
-            self.config = config = Config(self._defaults, op)
+            self.config = config = Config(self._defaults, op, self.run_directory)
             self.allowance = Allowance(op.memory_bytes)
             _make_workdir(config)
             self.state.claim(config.sandbox_uid)

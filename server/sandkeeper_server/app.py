@@ -71,7 +71,8 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Listener]:
         )
         lookups = Lookups()
         stack.push_async_callback(lookups.close)
-        egress = EgressProxy(settings, Dialer(AddressRule(settings.egress_allowed_networks), lookups))
+        egress_rule = AddressRule(settings.egress_allowed_networks)
+        egress = EgressProxy(settings, Dialer(egress_rule, lookups))
         manager = await stack.enter_async_context(
             LifecycleManager.open(
                 settings=settings,
@@ -82,6 +83,7 @@ async def serving(settings: Settings, clock: Clock) -> AsyncIterator[Listener]:
                 data_dir=data_dir,
                 address=settings.advertise_address or listener.address,
                 serve_egress=egress.serve,
+                egress_reaches_loopback=egress_rule.lists_loopback,
             )
         )
         gateway = PortGateway(settings, gateway_socket, manager)

@@ -110,6 +110,7 @@ class Session:
         return self._guest.config.environment(user) | self._guest.config.with_sudo_on_path(own)
 
     def _live_environment(self) -> dict[str, str]:
+        self._guest.config.place_proxy_files()
         live = self._guest.config.live_env
         return {name: value for name, value in live.items() if name not in self.record["env"]}
 

@@ -119,7 +119,8 @@ def _mount_root(root: RootPlan, privileged: bool) -> None:
     # These come first: the kernel complains of an upper directory inside one that is in use.
     for number, path in enumerate(root["tools"]):
         place = stage.tool(number)
-        lower = [layer + path for layer in layers if root_files.is_real_directory(layer, path)]
+        beneath = (*layers, *root["base"])
+        lower = [layer + path for layer in beneath if root_files.is_real_directory(layer, path)]
         lower += [f"{place}/directories", f"{place}/host"]
         options = f"{shared},redirect_dir=nofollow"
         mounts.overlay(f"{place}/mount", lower, options, top + path, _work_directory(top, f"work.{number}"))

@@ -6,6 +6,7 @@ FEATURES = (
     "command.start:own_shell",
     "guest.configure:sudo",
     "guest.configure:memory_bytes",
+    "guest.configure:proxy_reaches_loopback",
 )
 """Each "op" and "op:argument" that the first release lacks. A guest lists the ones it has in its HELLO, and
 the server refuses a call that needs another: an older guest would ignore an argument that it does not know.

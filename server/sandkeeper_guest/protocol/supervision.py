@@ -62,6 +62,7 @@ class Configure(Op[GuestStatus], name="guest.configure"):
     users: bool
     sudo: bool = False
     memory_bytes: int = 0  # The sandbox's limit, if it has one.
+    proxy_reaches_loopback: bool = False
 
 
 class GetStatus(Op[GuestStatus], name="guest.status"): ...

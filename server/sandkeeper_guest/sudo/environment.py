@@ -29,7 +29,8 @@ def passed_on(config: Config, target: User) -> dict[str, str]:
         return config.user.uid != target.uid and f"{value}/".startswith(f"{config.user.home}/")
 
     given = config.environment(target)
-    entries = [entry for entry in (*given["PATH"].split(":"), *_SECURE_PATH) if entry.startswith("/")]
+    paths = (given["PATH"], *_SECURE_PATH, config.environment(config.user)["PATH"])
+    entries = [entry for entry in ":".join(paths).split(":") if entry.startswith("/")]
     path = ":".join(sorted(dict.fromkeys(entries), key=is_private))
     shared = {name: value for name, value in given.items() if not is_private(value)}
     return shared | config.spec_env | config.live_env | {"PATH": path}

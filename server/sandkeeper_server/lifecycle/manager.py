@@ -59,6 +59,7 @@ class LifecycleManager:
         server_id: str,
         address: str,
         serve_egress: ServeEgress,
+        egress_reaches_loopback: bool = False,
     ) -> None:
         tasks = self._tasks = OwnedTasks()
         # Held by whatever starts, ends, copies or removes a sandbox's files at its provider.
@@ -71,7 +72,7 @@ class LifecycleManager:
         )
 
         instances = self._instances = ActiveInstances(
-            server_id, vault, serve_egress, ledger, placement, tasks
+            server_id, vault, serve_egress, egress_reaches_loopback, ledger, placement, tasks
         )
         outbox = Outbox(ledger)
         last_notices = LastNotices(ledger, placement, instances, outbox, cleaner, file_locks)
@@ -123,10 +124,21 @@ class LifecycleManager:
         data_dir: Path,
         address: str,
         serve_egress: ServeEgress,
+        egress_reaches_loopback: bool = False,
     ) -> AsyncIterator[Self]:
         """Waits for no provider: recovery goes on in the background."""
         server_id = await identify_server(database, data_dir)
-        manager = cls(settings, database, vault, providers, clock, server_id, address, serve_egress)
+        manager = cls(
+            settings,
+            database,
+            vault,
+            providers,
+            clock,
+            server_id,
+            address,
+            serve_egress,
+            egress_reaches_loopback,
+        )
         try:
             with database.notifications.listening(TOPIC, manager._replica.on_notification):
                 await manager._replica.enter()

@@ -45,6 +45,8 @@ class GuestConfig:
     """Whether the provider has more than one user."""
     memory_bytes: int = 0
     """The instance's memory limit, or 0 if it has none."""
+    proxy_reaches_loopback: bool = False
+    """The operator has opened part of 127.0.0.0/8, so programs must not keep all of that from the proxy."""
 
 
 class Guest:
@@ -81,6 +83,10 @@ class Guest:
         )
         if not self.link.supports(op):
             del op.memory_bytes  # An older guest has fixed bounds.
+        if config.proxy and config.proxy_reaches_loopback:
+            op.proxy_reaches_loopback = True
+            if not self.link.supports(op):
+                del op.proxy_reaches_loopback  # An older guest keeps only 127.0.0.1 from the proxy.
         if spec.sudo:
             op.sudo = True
         return await self._report(op, deadline)

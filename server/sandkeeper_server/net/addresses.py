@@ -83,6 +83,10 @@ class AddressRule:
 
     allowed_networks: Sequence[IPv4Network | IPv6Network] = ()
 
+    @property
+    def lists_loopback(self) -> bool:
+        return any(network.overlaps(IPv4Network("127.0.0.0/8")) for network in self.allowed_networks)
+
     def lists(self, address: Address) -> bool:
         destination = _destination(address)
         return any(destination in network for network in self.allowed_networks)

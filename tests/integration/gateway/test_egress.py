@@ -1,15 +1,12 @@
 """Real programs in a sandbox, against a web server that the test runs on the host's loopback."""
 
-import http.server
 import json
 import socket
 import ssl
 import subprocess
 import sys
-import threading
 import zipfile
 from contextlib import closing
-from functools import partial
 
 import pytest
 
@@ -18,6 +15,7 @@ from sandkeeper_server.admin.certificate import make_certificate
 from tests.conftest import scratch_directory
 from tests.harness.files import Files, entry, tar
 from tests.harness.server import Server, fails_with
+from tests.harness.site import Site
 
 # Not 127.0.0.1, which the sandbox's no_proxy keeps for the sandbox itself.
 HOST = "127.0.0.2"
@@ -28,37 +26,6 @@ WAYS = {"http": "", "connect": "--proxytunnel", "socks": '--proxy "${all_proxy/h
 
 def allowlist(*hosts):
     return {"mode": sandbox_pb2.NETWORK_MODE_ALLOWLIST, "allowed_hosts": hosts}
-
-
-class Handler(http.server.SimpleHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        self.server.requests += 1
-
-
-class Site(http.server.ThreadingHTTPServer):
-    request_queue_size = 512
-    requests = 0
-
-    def __init__(self, host, root, tls=None):
-        super().__init__((host, 0), partial(Handler, directory=root))
-        self.root, self.url = root, f"{'https' if tls else 'http'}://{host}:{self.server_port}"
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
-        (root / "hello").write_text("hello\n")
-        threading.Thread(target=self.serve_forever, args=(0.02,)).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
 
 @pytest.fixture

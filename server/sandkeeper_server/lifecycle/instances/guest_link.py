@@ -34,6 +34,7 @@ class GuestLink:
     _provider: SandboxProvider
     _vault: Vault
     _serve_egress: ServeEgress
+    _egress_reaches_loopback: bool
     _tasks: OwnedTasks
     _owned_record: SandboxRecord | None = None
     _guest: Guest | None = None
@@ -109,6 +110,7 @@ class GuestLink:
             proxy=can.proxied_egress and network.mode is not NetworkMode.NONE,
             users=can.users,
             memory_bytes=self._provider.memory_limit(record.spec),
+            proxy_reaches_loopback=self._egress_reaches_loopback,
         )
         await guest.configure(config, deadline)
         if self._owned_record is None:

@@ -18,6 +18,7 @@ class ActiveInstances:
     _server_id: str
     _vault: Vault
     _serve_egress: ServeEgress
+    _egress_reaches_loopback: bool
     _ledger: Ledger
     _placement: Placement
     _tasks: OwnedTasks
@@ -48,7 +49,9 @@ class ActiveInstances:
             return None
         if instance is None:
             name = Instance(uid, record.instance_id)
-            link = GuestLink(name, provider, self._vault, self._serve_egress, self._tasks)
+            link = GuestLink(
+                name, provider, self._vault, self._serve_egress, self._egress_reaches_loopback, self._tasks
+            )
             instance = ActiveInstance(record, provider, link, self._ledger, self._server_id)
             self._by_uid[uid] = self._by_id[record.tenant, record.sandbox_id] = instance
         self._forget_ports(instance.record)

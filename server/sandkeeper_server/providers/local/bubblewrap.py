@@ -24,10 +24,11 @@ from sandkeeper_guest.runtime import libc
 from sandkeeper_server.providers import guest_bundle
 from sandkeeper_server.providers.id_map import USER_ID
 from sandkeeper_server.providers.local import layout, seccomp
-from sandkeeper_server.providers.local.etc import HOSTNAME
+from sandkeeper_server.providers.local.entries import is_public
+from sandkeeper_server.providers.local.identity import HOSTNAME
 from sandkeeper_server.providers.local.launch import Launch, Started
 from sandkeeper_server.providers.local.processes import Process
-from sandkeeper_server.providers.local.view import BUNDLE, View, is_public
+from sandkeeper_server.providers.local.view import BUNDLE, View
 
 _ENTER = """
 umask 022; ulimit -c 0; ulimit -f "$1" 2>/dev/null; shift

@@ -1,15 +1,15 @@
 """The /etc that sandboxes share: an identity of their own, and what the host's tools need to work."""
 
 import os
-import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from sandkeeper_guest.proxy import java
 from sandkeeper_server.providers.id_map import USER_ID
-
-USER = "sandbox"
-HOME = "/home/sandbox"
-HOSTNAME = "sandbox"
+from sandkeeper_server.providers.local import dpkg
+from sandkeeper_server.providers.local.entries import Content, mode_for, public_bytes, public_entries
+from sandkeeper_server.providers.local.identity import HOME, HOSTNAME, NETWORK_FILES, USER
+from sandkeeper_server.providers.local.toolchains import Toolchains
 
 # Nothing that may hold a credential or describe the host's network: no pip.conf, npmrc, gitconfig or maven
 # settings. The operator can add those.
@@ -23,11 +23,6 @@ _FROM_HOST = """
     java java-* maven/m2.conf maven/logging python3* perl R php mono dpkg/origins
 """.split()  # noqa: SIM905
 
-NETWORK_FILES = {
-    "hostname": f"{HOSTNAME}\n",
-    "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n",
-    "resolv.conf": "",
-}
 _OWN = {
     "passwd": (
         "root:x:0:0:root:/root:/bin/bash\n"
@@ -39,27 +34,46 @@ _OWN = {
     **NETWORK_FILES,
 }
 
-# A file's bytes, a link's target, or None for a directory.
-_Entry = bytes | str | None
+_NO_TOOLCHAINS = Toolchains((), ())
 
 
-def etc_entries(extra_patterns: Sequence[str], host: Path = Path("/etc")) -> dict[Path, _Entry]:
-    """By their paths under /etc."""
-    wanted: dict[Path, _Entry] = {}
-    for pattern in (*_FROM_HOST, *extra_patterns):
-        for match in host.glob(pattern.removeprefix("/etc/").strip("/")):
-            name = match.relative_to(host)
-            wanted |= dict.fromkeys(name.parents[:-1])
-            # What a pattern names is copied itself, as its link might lead out of a sandbox's view.
-            wanted |= public_entries(match if name.name == "localtime" else match.resolve(), name)
+def etc_entries(
+    extra_patterns: Sequence[str], host: Path = Path("/etc"), toolchains: Toolchains = _NO_TOOLCHAINS
+) -> dict[Path, Content]:
+    """By their paths under /etc. A parent directory may be left implicit."""
+    operators = _matching(extra_patterns, host)
+    wanted: dict[Path, Content] = dict(dpkg.unchanged_conffiles(host))
+    wanted |= _matching(_FROM_HOST, host) | operators
+    wanted |= toolchains.etc_files(operators)
     wanted |= {Path(name): text.encode() for name, text in _OWN.items()}
     wanted[Path("mtab")] = "/proc/self/mounts"
     return wanted
 
 
-def refresh_etc(target: Path, extra_patterns: Sequence[str], host: Path = Path("/etc")) -> None:
+def _matching(patterns: Sequence[str], host: Path) -> dict[Path, Content]:
+    found: dict[Path, Content] = {}
+    for pattern in patterns:
+        for match in host.glob(pattern.removeprefix("/etc/").strip("/")):
+            name = match.relative_to(host)
+            # What a pattern names is copied itself, as its link might lead out of a sandbox's view.
+            found |= public_entries(match if name.name == "localtime" else match.resolve(), name)
+    return found
+
+
+def refresh_etc(
+    target: Path,
+    extra_patterns: Sequence[str],
+    host: Path = Path("/etc"),
+    toolchains: Toolchains = _NO_TOOLCHAINS,
+) -> None:
     """Bring `target` up to date in place, an entry at a time, since running sandboxes have it mounted."""
-    wanted = etc_entries(extra_patterns, host)
+    wanted = etc_entries(extra_patterns, host, toolchains)
+    for original, copy in toolchains.java_copies().items():
+        if (name := copy.relative_to("/etc")) in wanted or copy != original:
+            wanted[name] = java.with_proxy(public_bytes(original), HOSTNAME)
+    # A parent takes the place of any link of its name, so that no write follows one.
+    wanted |= {parent: None for each in {name.parent for name in wanted} for parent in (each, *each.parents)}
+    del wanted[Path()]
     target.mkdir(exist_ok=True)
     target.chmod(0o755)
     present = dict(public_entries(target, Path()))
@@ -72,23 +86,7 @@ def refresh_etc(target: Path, extra_patterns: Sequence[str], host: Path = Path("
             _write(target / name, entry, draft=target.with_suffix(".draft"))
 
 
-def public_entries(path: Path, name: Path) -> Iterator[tuple[Path, _Entry]]:
-    """What every user of the host may read at and under `path`."""
-    try:
-        mode = path.lstat().st_mode
-        if stat.S_ISLNK(mode):
-            yield name, os.readlink(path)
-        elif stat.S_ISREG(mode) and mode & stat.S_IROTH:
-            yield name, path.read_bytes()
-        elif stat.S_ISDIR(mode) and mode & stat.S_IROTH and mode & stat.S_IXOTH:
-            yield name, None
-            for child in os.listdir(path):
-                yield from public_entries(path / child, name / child)
-    except (FileNotFoundError, PermissionError):
-        return
-
-
-def _write(path: Path, entry: _Entry, draft: Path) -> None:
+def _write(path: Path, entry: Content, draft: Path) -> None:
     if entry is None:
         path.mkdir(exist_ok=True)
         path.chmod(0o755)
@@ -98,5 +96,5 @@ def _write(path: Path, entry: _Entry, draft: Path) -> None:
         draft.symlink_to(entry)
     else:
         draft.write_bytes(entry)
-        draft.chmod(0o644)
+        draft.chmod(mode_for(entry))
     draft.replace(path)

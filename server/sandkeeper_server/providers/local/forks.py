@@ -20,7 +20,7 @@ from sandkeeper_guest.runtime import libc
 from sandkeeper_server.providers import guest_bundle, guest_imports
 from sandkeeper_server.providers.id_map import USER_ID, IdMap
 from sandkeeper_server.providers.local import layout, seccomp
-from sandkeeper_server.providers.local.etc import HOSTNAME
+from sandkeeper_server.providers.local.identity import HOSTNAME
 from sandkeeper_server.providers.local.launch import Launch, Started
 from sandkeeper_server.providers.local.processes import Process
 from sandkeeper_server.providers.local.skeleton import skeleton

@@ -75,7 +75,6 @@ def examine_host(settings: LocalSettings, context: ProviderContext) -> Host:
     directory.mkdir(parents=True, exist_ok=True)
     directory.chmod(0o700)
     chosen = ids.choose(settings, directory)
-    refresh_etc(directory / "etc", settings.local_etc_entries)
     bundle = guest_bundle.build(directory)
     view = View.of(settings, directory / "etc", bundle, context.directory.parent.resolve())
     # Before any launcher starts: with cgroup v2, the server must be alone in its group to rearrange it.
@@ -126,6 +125,8 @@ def _with_bubblewrap(host: Host, settings: LocalSettings, why: str) -> Host:
 
 
 def _trial_failure(host: Host) -> str | None:
+    if not host.ids.current.many:  # With many ids, /etc is part of the launcher's skeleton.
+        refresh_etc(host.view.etc, host.view.etc_patterns, toolchains=host.view.toolchains)
     return trial_failure(
         host.launcher, host.storage, host.ids.current, host.tree_commands, overlay=host.overlays
     )

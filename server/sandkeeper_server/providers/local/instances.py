@@ -22,8 +22,8 @@ from sandkeeper_server.providers.contract import Instance, InstanceInfo
 from sandkeeper_server.providers.guest_bundle import guest_argv, module_argv, remove_bundles
 from sandkeeper_server.providers.images.store import Image
 from sandkeeper_server.providers.local.cgroups import Cgroup
-from sandkeeper_server.providers.local.etc import USER
 from sandkeeper_server.providers.local.host import Host
+from sandkeeper_server.providers.local.identity import USER
 from sandkeeper_server.providers.local.launch import Launch, Started
 from sandkeeper_server.providers.local.limits import Limits
 from sandkeeper_server.providers.local.processes import Process, with_argument
@@ -144,7 +144,7 @@ class Instances:
 
             launch = Launch(
                 label=record.label,
-                arguments=self._guest_arguments(listener.fileno(), image, ids.many, sudo),
+                arguments=self._guest_arguments(listener.fileno(), image, ids.many, sudo, limits),
                 root=root,
                 image_layers=[str(layer) for layer in reversed(image.layers)] if image else None,
                 ids=ids,
@@ -159,12 +159,14 @@ class Instances:
         guest = self.records[uid].guest
         return InstanceInfo(instance, running=guest is not None, pid=guest.pid if guest else None)
 
-    def _guest_arguments(self, listener: int, image: Image | None, has_users: bool, sudo: bool) -> list[str]:
+    def _guest_arguments(
+        self, listener: int, image: Image | None, has_users: bool, sudo: bool, limits: Limits
+    ) -> list[str]:
         if image:
             env, user, workdir = image.env, image.user, image.workdir
             sudo_client = client_in_image() if sudo else ""
         else:
-            env, user, workdir = {"PATH": self._host.view.search_path, "LANG": "C.UTF-8"}, USER, WORKSPACE
+            env, user, workdir = self._host.view.toolchains.environment(limits.cpus), USER, WORKSPACE
             sudo_client = client_on_host_tools(self._host.view)
             if not has_users:
                 # /usr is the host's own here, so only PATH can lead to the `sudo` that says why it fails.

@@ -11,9 +11,9 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sandkeeper_guest.launcher import stage
+from sandkeeper_guest.launcher import root_files, stage
 from sandkeeper_server.providers.guest_bundle import STATE_DIRECTORY
-from sandkeeper_server.providers.local.etc import HOME, NETWORK_FILES
+from sandkeeper_server.providers.local.identity import HOME, NETWORK_FILES
 from sandkeeper_server.providers.local.launch import Launch
 from sandkeeper_server.providers.local.view import RUNTIME, SPECIAL, WORKSPACE, View
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sandkeeper_guest.launcher.plan import Entry, Ids, Mount, MountKind, RootPlan
 
 _SHARED = 0o1777
+_APT_SETTINGS = "/etc/apt/apt.conf.d"
 # What `lscpu`, browsers and language runtimes read to learn about processors and memory.
 _FROM_SYS = [
     path
@@ -49,6 +50,12 @@ def root_plan(launch: Launch, view: View, root: Ids, user: Ids, launcher: Ids) -
         plan["furniture"] = {"/etc": (None, 0o755, root)} | {
             f"/etc/{name}": (text.encode(), 0o644, root) for name, text in NETWORK_FILES.items()
         }
+        if not launch.ids.many and any(
+            root_files.is_real_directory(layer, _APT_SETTINGS) for layer in plan["base"]
+        ):
+            # Apt would download as its own user, whom one id cannot become.
+            plan["furniture"] |= dict.fromkeys(("/etc/apt", _APT_SETTINGS), (None, 0o755, root))
+            plan["furniture"][f"{_APT_SETTINGS}/00sandkeeper"] = b'APT::Sandbox::User "root";\n', 0o644, root
         return plan
     plan["furniture"] = furniture(root, user)
     if launch.ids.many:
@@ -59,6 +66,9 @@ def root_plan(launch: Launch, view: View, root: Ids, user: Ids, launcher: Ids) -
             plan["claim"] = True
             plan["directories"] += ["/etc", "/home"]
     else:
+        plan["furniture"] |= dict.fromkeys(
+            ("/mnt", "/opt", "/srv", "/var/cache", "/var/log"), (None, 0o755, user)
+        )
         plan["directories"] += map(str, view.binds_for_one_id)
         plan["links"] = {str(path): target for path, target in view.links_for_one_id.items()}
         # Against accidents such as `rm -rf /*`, which would take /workspace and /tmp themselves. Only a
@@ -100,6 +110,9 @@ def mounts(launch: Launch, view: View) -> list[Mount]:
         # PostgreSQL as distributions build it puts its socket there, and does not make the directory.
         steps.append(_step("directory", "/run/postgresql", mode=_SHARED))
         binds |= (view.read_only if launch.ids.many else view.binds_for_one_id) | view.runtime
+        if not launch.ids.many:
+            # The host may have removed a JDK since the server started.
+            binds |= {path: copy for path, copy in view.java_binds.items() if os.path.exists(path)}
         hidden += view.hidden
     steps += (_step("bind", inside, source=source) for inside, source in binds.items())
     steps += (_step("tmpfs", path) for path in hidden)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import stat
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -14,18 +13,18 @@ from typing import Self
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.providers.guest_bundle import STATE_DIRECTORY
 from sandkeeper_server.providers.local.cgroups import mount_path
-from sandkeeper_server.providers.local.etc import HOME
+from sandkeeper_server.providers.local.dpkg import DATABASE, PACKAGE_FILES
+from sandkeeper_server.providers.local.entries import is_public
+from sandkeeper_server.providers.local.identity import HOME
 from sandkeeper_server.providers.local.settings import LocalSettings
+from sandkeeper_server.providers.local.toolchains import Toolchains
 
 RUNTIME = Path("/.sandkeeper")
 BUNDLE = RUNTIME / "guest"
 WORKSPACE = "/workspace"
 SPECIAL = (Path("/proc"), Path("/dev"), Path("/run"), Path("/sys"), RUNTIME)
-PACKAGE_FILES = Path("/var/lib/dpkg/info")
-"""What dpkg knows about each installed package. It is too large to copy, so it is shown like a tool."""
 
 _OWN = tuple(map(Path, (WORKSPACE, HOME, "/tmp", "/var/tmp", STATE_DIRECTORY)))
-_STANDARD_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class View:
     python: Path
     standard_library: Path
     python_environment: dict[str, str]
-    search_path: str
+    toolchains: Toolchains
 
     @classmethod
     def of(cls, settings: LocalSettings, etc: Path, bundle: Path, data_directory: Path) -> Self:
@@ -56,8 +55,6 @@ class View:
                 links[tool] = os.readlink(tool)
             else:
                 tools[tool] = tool.resolve()
-        programs = [str(tool / "bin") for tool in tools if (tool / "bin").is_dir()]
-        extra = [directory for directory in programs if directory not in _STANDARD_PATH]
 
         runtime, python, environment = {BUNDLE: bundle}, Path(sys.executable).resolve(), {}
         standard_library = Path(sysconfig.get_path("stdlib")).resolve()
@@ -71,7 +68,6 @@ class View:
             # where a sandbox can write, as under /home.
             searched = (prefix / libraries.name, *_c_library_directories())
             environment = {"LD_LIBRARY_PATH": ":".join(map(str, searched))}
-        search_path = ":".join((f"{HOME}/.local/bin", *extra, *_STANDARD_PATH))
         return cls(
             tools,
             links,
@@ -82,7 +78,7 @@ class View:
             python,
             standard_library,
             environment,
-            search_path,
+            Toolchains.among([tool for tool in sorted(named) if tool.is_dir()]),
         )
 
     @cached_property
@@ -96,13 +92,19 @@ class View:
         return self.tools | libraries | {Path("/etc"): self.etc}
 
     @cached_property
+    def java_binds(self) -> dict[Path, Path]:
+        """With one id, the files that go over those in the JDKs themselves."""
+        copies = self.toolchains.java_copies().items()
+        return {path: self.etc / copy.relative_to("/etc") for path, copy in copies if copy != path}
+
+    @cached_property
     def writable(self) -> dict[Path, Path]:
         """With many ids, the tool directories that get an overlay. None may have its own layers inside."""
         found = {
             path: source for path, source in self.tools.items() if source not in self.data_directory.parents
         }
         if Path("/usr") in found and PACKAGE_FILES.is_dir():
-            found[PACKAGE_FILES] = PACKAGE_FILES
+            found[DATABASE] = DATABASE
         return found
 
     @cached_property
@@ -127,19 +129,13 @@ class View:
 
     def tools_stamp(self) -> list[int]:
         """Changes when the host installs, upgrades or removes a package."""
-        witnesses = [*self.search_path.split(":")[1:], "/etc/ld.so.cache", f"{PACKAGE_FILES.parent}/status"]
+        witnesses = [*self.toolchains.directories, "/etc/ld.so.cache", f"{DATABASE}/status"]
         return [os.stat(path).st_mtime_ns for path in witnesses if os.path.exists(path)]
 
 
 def _mount_points() -> set[Path]:
     lines = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
     return {mount_path(line.split(" ")[4]) for line in lines}
-
-
-def is_public(path: Path, below: Path = Path("/")) -> bool:
-    """Whether any user can get from `below` to `path`."""
-    parents = (parent for parent in path.parents if parent.is_relative_to(below))
-    return all(parent.stat().st_mode & stat.S_IXOTH for parent in parents)
 
 
 def _c_library_directories() -> set[str]:

@@ -1,0 +1,65 @@
+"""Java ignores the proxy variables, and prints a line at each start if another variable gives it options.
+
+So the proxy goes into each JDK's net.properties, which holds the defaults for those options.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from sandkeeper_guest.proxy import PROXY_HOST, PROXY_PORT
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+_USUAL_PLACE = "/usr/lib/jvm"
+_NAME = "net.properties"
+_MARK = b"\n# Sandkeeper's proxy\n"
+_MAX_BYTES = 1 << 20
+
+
+def properties(hostname: str) -> list[str]:
+    proxy = {"proxyHost": PROXY_HOST, "proxyPort": PROXY_PORT}
+    lines = [f"{scheme}.{name}={value}" for scheme in ("http", "https") for name, value in proxy.items()]
+    # Java adds its own list to this: localhost, 0.0.0.0 and the loopback addresses.
+    return [*lines, f"http.nonProxyHosts={hostname}"]
+
+
+def with_proxy(settings: bytes, hostname: str) -> bytes:
+    return settings + _MARK + "".join(f"{line}\n" for line in properties(hostname)).encode()
+
+
+def settings_files(homes: Iterable[str]) -> set[str]:
+    """The real paths, for the JDKs in the usual place and for any of `homes` that is one."""
+    try:
+        usual = [f"{_USUAL_PLACE}/{name}" for name in os.listdir(_USUAL_PLACE)]
+    except OSError:
+        usual = []
+    paths = (f"{home}/{place}/{_NAME}" for home in (*usual, *homes) for place in ("conf", "jre/lib", "lib"))
+    real = (os.path.realpath(path) for path in paths if os.access(path, os.F_OK))
+    return {path for path in real if os.path.basename(path) == _NAME}
+
+
+def stamp() -> int:
+    """Changes when a JDK is installed in the usual place."""
+    try:
+        return os.stat(_USUAL_PLACE).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def add_proxy(path: str, hostname: str) -> None:
+    """The file is replaced, since a sandbox may own a directory of the host's tools and not its files."""
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        info = os.fstat(file.fileno())
+        if not stat.S_ISREG(info.st_mode) or not info.st_mode & stat.S_IROTH or info.st_size > _MAX_BYTES:
+            return
+        settings = file.read(_MAX_BYTES)
+    if _MARK in settings or b"\nhttp.proxyHost" in settings or b"\nhttps.proxyHost" in settings:
+        return
+    draft = f"{path}.{os.urandom(4).hex()}"
+    with open(draft, "xb") as file:
+        file.write(with_proxy(settings, hostname))
+    os.replace(draft, path)
