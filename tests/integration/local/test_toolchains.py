@@ -173,13 +173,18 @@ def test_every_jdk_uses_the_proxy_and_says_nothing_of_it(box, site):
         assert said.split() == ["hello", "hello", "HTTP", *["DIRECT"] * 5]
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="it needs root in the sandbox")
-def test_a_jdk_that_is_installed_later_is_pointed_at_the_proxy(box):
-    settings = "/usr/lib/jvm/later/conf/net.properties"
+@pytest.mark.parametrize("provider", ["local", "local_image", "docker"])
+def test_the_proxys_files_follow_what_the_last_command_did(server_of, provider):
+    if provider != "docker" and os.geteuid():
+        pytest.skip("it needs root in the sandbox")
+    box, settings = server_of(provider).create(network=PUBLIC), "/usr/lib/jvm/later/conf/net.properties"
 
-    box.output(f"install -D -m 644 /dev/null {settings}", user="root")
+    box.output(f"install -D -m 644 /dev/null {settings} && rm ${{NODE_OPTIONS#*=}}", user="root")
 
     assert "https.proxyPort=61080" in box.output(f"cat {settings}")
+    assert "globalThis.fetch" in box.output("cat ${NODE_OPTIONS#*=}")
+    assert {"sandbox", "127.0.0.0/8"} <= set(box.output("echo -n $no_proxy").split(","))
+    box.destroy()
 
 
 NODE_CLIENT = """
