@@ -12,6 +12,7 @@ from sandkeeper.v1 import sandbox_pb2
 from sandkeeper.v1 import sandbox_service_pb2 as pb
 from tests.harness.server import fails_with
 from tests.harness.waiting import PATIENCE, wait_for
+from tests.integration.local.conftest import capabilities_of
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,9 @@ def test_a_spec_comes_back_with_its_provider_and_without_its_secrets(server):
         "ttl": {"seconds": 3600},
     }
     box = server.create(secret_env={"TOKEN": "hunter2"}, **spec)
-    assert box.get().spec == sandbox_pb2.SandboxSpec(provider="local", **spec)
+    assert box.get().spec == sandbox_pb2.SandboxSpec(
+        provider="local", sudo=capabilities_of(server).sudo, **spec
+    )
     assert box.output("echo $PWD $A ${#TOKEN}") == "/workspace/app 1 7\n"
     box.destroy()
 

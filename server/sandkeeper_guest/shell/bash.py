@@ -5,7 +5,6 @@ import os
 from sandkeeper_guest.errors import CannotStart
 from sandkeeper_guest.runtime import libc
 
-_MFD_CLOEXEC = 1
 _BASH_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin")
 
 
@@ -17,7 +16,7 @@ def find_bash(env: dict[str, str]) -> str:
 
 
 def memory_file(content: bytes) -> int:
-    fd = libc.call("memfd_create", b"sandkeeper", _MFD_CLOEXEC)  # Not every Python has it in `os`.
+    fd = libc.memfd_create("sandkeeper")
     with open(fd, "wb", closefd=False) as file:
         file.write(content)
     return fd

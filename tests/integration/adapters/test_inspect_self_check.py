@@ -8,8 +8,6 @@ from sandkeeper.adapters.inspect import SandkeeperConfig, SandkeeperEnvironment
 
 @pytest.fixture(params=["local", "local_image", "docker"])
 async def sandbox_env(request, server_of, monkeypatch):
-    if request.param == "local" and request.node.originalname.endswith("_as_user"):
-        request.applymarker(pytest.mark.xfail(reason="adduser needs the system's PAM files"))
     server = server_of(request.param)
     monkeypatch.setenv("SANDKEEPER_ADDRESS", server.address)
     # Root ignores the permissions that several checks rely on.

@@ -192,7 +192,7 @@ def test_a_root_shell_has_a_terminal_with_its_size_and_job_control(box, typist):
 
 
 # `su` needs PAM files, which the Modal stand-in's images lack.
-@pytest.mark.parametrize("box", ["local_image", "docker"], indirect=True)
+@pytest.mark.parametrize("box", ["local", "local_image", "docker"], indirect=True)
 def test_sudo_su_gives_a_root_shell_that_outlives_ctrl_c(typist):
     typist.type(b"sudo su\r", b"su\r\n")
     typist.type(b"echo uid $(id -u); sh -c 'echo u\"\"p; exec sleep 667'\r", b"uid 0\r\nup\r\n")

@@ -167,7 +167,7 @@ class Instances:
             sudo_client = client_in_image() if sudo else ""
         else:
             env, user, workdir = self._host.view.toolchains.environment(limits.cpus), USER, WORKSPACE
-            sudo_client = client_on_host_tools(self._host.view)
+            sudo_client = client_on_host_tools(self._host.view) if has_users else ""
             if not has_users:
                 # /usr is the host's own here, so only PATH can lead to the `sudo` that says why it fails.
                 env["PATH"] = env["PATH"].replace(":", f":{installation.DIRECTORY}:", 1)
