@@ -17,6 +17,9 @@ from sandkeeper_guest import pack
 from sandkeeper_guest.storage import RUN_DIRECTORY as RUN_DIRECTORY
 from sandkeeper_guest.storage import STATE_DIRECTORY as STATE_DIRECTORY
 
+MOUNT_POINT = "/.sandkeeper"
+"""Where Sandkeeper's own providers show the guest's files and its Python."""
+
 # Imports make no garbage, so the collector is off during them. `main` turns it on again.
 _ENTRY = (
     "import gc,sys;gc.disable();sys.path.insert(0,sys.argv.pop(1));from sandkeeper_guest import pack;"

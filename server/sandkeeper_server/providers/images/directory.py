@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote, unquote
 
+from sandkeeper_server.providers.durable_files import flush, write_durably
 from sandkeeper_server.providers.id_map import IdMap
 
 _TRASH = "trash-"
@@ -78,7 +79,7 @@ class StoreDirectory:
         self.layers.chmod(0o711)
         with self._locked():
             self._write(self.path / "owner.json", asdict(self.owner))
-        _flush(self.path.parent)
+        flush(self.path.parent)
 
     @staticmethod
     def owners_in(parent: Path) -> list[IdMap]:
@@ -120,7 +121,7 @@ class StoreDirectory:
             draft.unlink(missing_ok=True)
             draft.symlink_to(digest)
             draft.replace(self._hold(holder))
-        _flush(self._holds)
+        flush(self._holds)
         return True
 
     def held_by(self, holder: str) -> str | None:
@@ -136,7 +137,7 @@ class StoreDirectory:
             with self._locked(), suppress(FileNotFoundError):
                 self._hold(holder).unlink()
                 os.utime(self._record(digest))
-            _flush(self._holds)
+            flush(self._holds)
 
     def new_draft(self, layer: Path) -> Path:
         """The caller has the layer's lock, so a draft that is already there is left from a crash."""
@@ -155,7 +156,7 @@ class StoreDirectory:
         with self._locked():
             self._write(layer.with_suffix(".size"), asdict(size))
             layer.with_suffix(".draft").rename(layer)
-        _flush(self.layers)
+        flush(self.layers)
 
     def size(self, layers: Sequence[Path]) -> LayerSize:
         sizes = [json.loads(layer.with_suffix(".size").read_bytes()) for layer in layers if layer.is_dir()]
@@ -193,7 +194,7 @@ class StoreDirectory:
                 else:
                     record.unlink()
             # The records must be gone from the disk first, or a power cut could leave one without its layers.
-            _flush(self._images)
+            flush(self._images)
             for tag in self._tags.iterdir():
                 if not self._record(json.loads(tag.read_bytes())["digest"]).exists():
                     tag.unlink()
@@ -210,7 +211,7 @@ class StoreDirectory:
         for layer in found - kept:
             self._discard(layer)
         # Likewise, a layer must have lost its name on the disk before any of its files is deleted.
-        _flush(self.layers)
+        flush(self.layers)
         for layer in found - kept:
             for suffix in (".size", ".lock"):
                 layer.with_suffix(suffix).unlink(missing_ok=True)
@@ -236,13 +237,7 @@ class StoreDirectory:
 
     def _write(self, path: Path, content: object) -> None:
         """The caller has the store's lock, so one name will do for every draft."""
-        draft = self.path / "file.draft"
-        with draft.open("w") as file:
-            json.dump(content, file)
-            file.flush()
-            os.fsync(file)
-        draft.replace(path)
-        _flush(path.parent)
+        write_durably(path, json.dumps(content).encode(), draft=self.path / "file.draft")
 
     def _record(self, digest: str) -> Path:
         return self._images / quote(digest, safe=":")
@@ -275,11 +270,3 @@ def try_lock(file: IO[bytes]) -> bool:
 def _is_leased(record: Path) -> bool:
     with record.open("rb") as file:
         return not try_lock(file)
-
-
-def _flush(directory: Path) -> None:
-    handle = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)

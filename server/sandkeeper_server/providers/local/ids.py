@@ -12,9 +12,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from sandkeeper_server.errors import StartupError
+from sandkeeper_server.providers.durable_files import write_durably
 from sandkeeper_server.providers.id_map import ID_COUNT, IdMap
 from sandkeeper_server.providers.local.settings import LocalSettings
-from sandkeeper_server.providers.local.storage import write_durably
 
 # Above what `useradd` and systemd hand out, and below the ids that some programs take for negative.
 _FREE_BLOCKS = range(0x70000000, 0x7FFE0000, ID_COUNT)
@@ -46,7 +46,7 @@ class Ids:
 def copy_record(source: Path, target: Path) -> None:
     """Make `choose` decide in the new directory `target` as it would in `source`."""
     target.mkdir()
-    write_durably(target / "ids", _RECORD.dump_json(_read(source)))
+    _write(target, _read(source))
 
 
 def choose(settings: LocalSettings, directory: Path, etc: Path = Path("/etc")) -> Ids:
@@ -76,8 +76,12 @@ def choose(settings: LocalSettings, directory: Path, etc: Path = Path("/etc")) -
             why_one = why_one or found
     record = replace(known, first_uid=many.first_uid, first_gid=many.first_gid) if many else known
     if record != known or not (directory / "ids").exists():
-        write_durably(directory / "ids", _RECORD.dump_json(record))
+        _write(directory, record)
     return Ids(one, many, why_one)
+
+
+def _write(directory: Path, record: _Record) -> None:
+    write_durably(directory / "ids", _RECORD.dump_json(record), draft=directory / "ids.draft")
 
 
 def _read(directory: Path) -> _Record:

@@ -24,6 +24,7 @@ from pydantic import TypeAdapter
 
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.contract import ProviderError
+from sandkeeper_server.providers.durable_files import flush
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class Storage:
             snapshot.mkdir(exist_ok=True)
             self._hold(snapshot, layer)
         for directory in (layer, layer / "users", layer.parent, snapshot, snapshot.parent):
-            _flush(directory)
+            flush(directory)
 
     def discard_sandbox(self, uid: str) -> None:
         self._discard(self.sandbox(uid))
@@ -188,22 +189,6 @@ class Storage:
         with suppress(FileNotFoundError), os.scandir(layer / "users") as notes:
             return any(self._base(self.directory / note.name.replace(".", "/")) == layer for note in notes)
         return False
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(content)
-    _flush(draft)
-    draft.replace(path)
-    _flush(path.parent)
-
-
-def _flush(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
 
 
 def _origin_of(holder: Path) -> Origin:

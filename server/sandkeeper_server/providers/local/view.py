@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from sandkeeper_server.errors import StartupError
-from sandkeeper_server.providers.guest_bundle import STATE_DIRECTORY
+from sandkeeper_server.providers.guest_bundle import MOUNT_POINT, STATE_DIRECTORY
 from sandkeeper_server.providers.local.cgroups import mount_path
 from sandkeeper_server.providers.local.dpkg import DATABASE, PACKAGE_FILES
 from sandkeeper_server.providers.local.entries import is_public
@@ -19,7 +19,7 @@ from sandkeeper_server.providers.local.identity import HOME
 from sandkeeper_server.providers.local.settings import LocalSettings
 from sandkeeper_server.providers.local.toolchains import Toolchains
 
-RUNTIME = Path("/.sandkeeper")
+RUNTIME = Path(MOUNT_POINT)
 BUNDLE = RUNTIME / "guest"
 WORKSPACE = "/workspace"
 SPECIAL = (Path("/proc"), Path("/dev"), Path("/run"), Path("/sys"), RUNTIME)

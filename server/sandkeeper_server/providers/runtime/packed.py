@@ -26,7 +26,7 @@ from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers import guest_bundle, guest_imports
 from sandkeeper_server.providers.contract import ProviderError
 
-MOUNT_POINT = "/.sandkeeper"
+MOUNT_POINT = guest_bundle.MOUNT_POINT
 PYTHON = f"{MOUNT_POINT}/bin/python"
 BUNDLE = f"{MOUNT_POINT}/guest"
 LAST_ENTRY = "complete"
