@@ -39,6 +39,21 @@ def remove_tree(path: str) -> None:
         pass
 
 
+def make_run_directory(path: str) -> None:
+    """If root deletes it from a /run that all may write, another user can put their own in its place.
+
+    That one is moved aside: its owner could lead a removal elsewhere, by swapping a link into it.
+    """
+    try:
+        owner = os.lstat(path).st_uid
+    except FileNotFoundError:
+        os.makedirs(path)
+        return
+    if os.getuid() == 0 and owner != 0 and not os.path.ismount(path):
+        os.rename(path, f"{path}.{os.urandom(4).hex()}")
+        os.mkdir(path)
+
+
 def _empty(directory: str) -> None:
     for name in os.listdir(directory):
         remove_tree(f"{directory}/{name}")

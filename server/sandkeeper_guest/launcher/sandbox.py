@@ -141,7 +141,8 @@ def _mount(mount: Mount, owner: Ids) -> None:
     target = stage.ROOT + mount["target"]
     match mount["kind"]:
         case "bind":
-            mounts.bind_read_only(mount["source"], target)
+            if not _is_replaced(target, mount["source"]):
+                mounts.bind_read_only(mount["source"], target)
         case "tmpfs":
             mounts.tmpfs(target, f"size={mount['size']},mode={mount['mode']:o},uid={owner[0]},gid={owner[1]}")
         case "directory":
@@ -152,6 +153,11 @@ def _mount(mount: Mount, owner: Ids) -> None:
             mounts.move(stage.DEVICES, target)
         case "read-only":
             mounts.make_read_only(target)
+
+
+def _is_replaced(target: str, source: str) -> bool:
+    """Whether the sandbox put a link or a directory in a file's place, while nothing was mounted there."""
+    return not os.path.isdir(source) and (os.path.islink(target) or os.path.isdir(target))
 
 
 def _mount_devices(target: str) -> None:

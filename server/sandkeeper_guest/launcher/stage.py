@@ -99,7 +99,9 @@ def _map_owners(source: str, place: str, plan: StagePlan) -> bool:
         [ids] = user_namespace.made_by(lambda: user_namespace.enter(plan["uids"], plan["gids"]), ["user"])
         mounts.bind_with_ids_mapped(source, f"{place}/mapped", ids)
         os.chdir(place)
-        privileges.reach_files_as(_NOBODY)
+        # The mapping gives `local_uid` the files of the host's user 1000, so that id must not be the reader.
+        is_mapped = any(first <= _NOBODY < first + count for _, first, count in plan["uids"])
+        privileges.reach_files_as(_NOBODY - 1 if is_mapped else _NOBODY)
         mounts.overlay("host", ["empty", "mapped"], "redirect_dir=nofollow")
         os._exit(0)
     finally:

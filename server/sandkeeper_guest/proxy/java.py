@@ -51,15 +51,29 @@ def stamp() -> int:
 
 
 def add_proxy(path: str, hostname: str) -> None:
+    """The directory is opened once, so its owner cannot swap in a link and have root write somewhere else."""
+    directory = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+    try:
+        _add_proxy_in(directory, hostname)
+    finally:
+        os.close(directory)
+
+
+def _add_proxy_in(directory: int, hostname: str) -> None:
     """The file is replaced, since a sandbox may own a directory of the host's tools and not its files."""
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+    with open(os.open(_NAME, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory), "rb") as file:
         info = os.fstat(file.fileno())
         if not stat.S_ISREG(info.st_mode) or not info.st_mode & stat.S_IROTH or info.st_size > _MAX_BYTES:
             return
         settings = file.read(_MAX_BYTES)
     if _MARK in settings or b"\nhttp.proxyHost" in settings or b"\nhttps.proxyHost" in settings:
         return
-    draft = f"{path}.{os.urandom(4).hex()}"
-    with open(draft, "xb") as file:
+    draft = f"{_NAME}.{os.urandom(4).hex()}"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=directory), "wb") as file:
         file.write(with_proxy(settings, hostname))
-    os.replace(draft, path)
+        os.fchmod(file.fileno(), info.st_mode & 0o666)
+        try:
+            os.fchown(file.fileno(), info.st_uid, info.st_gid)
+        except OSError:
+            pass  # A guest that is not root cannot give files away.
+    os.replace(draft, _NAME, src_dir_fd=directory, dst_dir_fd=directory)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from sandkeeper_guest.proxy import PROXY_HOST, PROXY_PORT, java, node
-from sandkeeper_guest.storage import RUN_DIRECTORY
+from sandkeeper_guest.storage import RUN_DIRECTORY, make_run_directory
 
 _URL = f"http://{PROXY_HOST}:{PROXY_PORT}"
 
@@ -45,13 +45,13 @@ class ProxySetup:
 
     def place_files(self) -> None:
         """Cheap enough to precede each command: the last may have installed a JDK, or emptied /run."""
-        if not os.access(self._node_script, os.F_OK):
-            try:
-                os.makedirs(self._run_directory, exist_ok=True)
+        try:
+            make_run_directory(self._run_directory)
+            if not os.access(self._node_script, os.F_OK):
                 with open(self._node_script, "xb") as file:
                     file.write(node.SCRIPT.encode())
-            except OSError:
-                pass  # The command must still run, as it may be the one that makes room.
+        except OSError:
+            pass  # The command must still run, as it may be the one that makes room.
         # A guest with its working files elsewhere may not have a root of its own.
         may_edit = self._run_directory == RUN_DIRECTORY and not self._has_own_proxy
         if may_edit and (stamp := java.stamp()) != self._java_stamp:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from sandkeeper_guest.runtime import loop
-from sandkeeper_guest.storage import remove_tree
+from sandkeeper_guest.storage import make_run_directory, remove_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,10 +26,7 @@ class ShellFiles:
     def build(self) -> None:
         self.remove()
         parent = os.path.dirname(self._directory)
-        # If root deletes it from a /run that all may write, another user can put their own in its place.
-        if os.path.lexists(parent) and os.lstat(parent).st_uid != os.getuid():
-            remove_tree(parent)
-        os.makedirs(parent, exist_ok=True)
+        make_run_directory(parent)
         if not os.access(parent, os.W_OK | os.X_OK):
             os.chmod(parent, 0o755)
         os.mkdir(self._directory)

@@ -16,6 +16,7 @@ import pytest
 from sandkeeper_guest.launcher.forker import FORKS_EACH
 from sandkeeper_server.providers import guest_bundle
 from sandkeeper_server.providers.contract import ProviderError
+from sandkeeper_server.providers.local import forks
 from sandkeeper_server.providers.local.bubblewrap import Bubblewrap
 from sandkeeper_server.providers.local.processes import Process, with_argument
 from tests.conftest import scratch_directory
@@ -212,6 +213,39 @@ async def test_a_fork_that_is_never_sent_its_plan_ends(driver, monkeypatch):
 
     await eventually(lambda: not Process.find(info.pid))
     assert (await driver.provider.get_info(request.instance, patience())).exit_code == 1
+
+
+@pytest.mark.parametrize("launcher", ["auto"])
+async def test_a_launcher_that_hangs_is_replaced(driver, monkeypatch):
+    first, request = await driver.start(), driver.request()
+    hung = parent_of(Process.find(first.info.pid))
+    os.kill(hung.pid, signal.SIGSTOP)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(ProviderError, match="did not answer"):
+            patch.setattr(forks, "_ANSWER_PATIENCE", 0.1)
+            await driver.provider.start(request, patience())
+
+        assert (await driver.provider.start(request, patience())).running
+        assert await first.output("echo first") == "first\n"
+    finally:
+        hung.kill()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs many ids")
+@pytest.mark.parametrize("launcher", ["auto"])
+async def test_a_new_sandboxs_ids_are_recorded_before_it_can_run(driver, monkeypatch):
+    """Or after a crash just then, its snapshots would lose what it deletes from the host's tools."""
+    host, request, recorded = driver.provider.host, driver.request(), []
+    start = host.launcher.start
+
+    def note_and_start(*arguments):
+        recorded.append(host.storage.origin(request.instance.sandbox_uid))
+        start(*arguments)
+
+    monkeypatch.setattr(host.launcher, "start", note_and_start)
+    await driver.provider.start(request, patience())
+
+    assert [origin.many_ids for origin in recorded] == [True]
 
 
 @pytest.mark.parametrize("launcher", ["auto"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -87,7 +88,8 @@ def test_the_hosts_files_can_be_edited_only_where_doctor_says_so(create, host_se
     assert edited == (user == "root") == ("any package" in check["detail"])
 
 
-def test_root_reads_none_of_the_hosts_private_files_among_its_tools(in_usr, own_server):
+@pytest.mark.parametrize("settings", [{}, {"local_uid": 65534}], ids=["default", "nobody"])
+def test_root_reads_none_of_the_hosts_private_files_among_its_tools(in_usr, own_server, settings):
     (in_usr / "shut").mkdir(0o700)
     for name, mode, owner in [
         ("public", 0o644, 0),
@@ -102,7 +104,26 @@ def test_root_reads_none_of_the_hosts_private_files_among_its_tools(in_usr, own_
     script = f"""cd {in_usr}; chmod -R a+rX .; chown -R 0 .; ln key link; mv group moved
     cat public key theirs group link moved shut/inside; ls shut; :"""
 
-    assert own_server().create().output(script, user="root") == "public\n"
+    assert own_server(**settings).create().output(script, user="root") == "public\n"
+
+
+@pytest.mark.parametrize("user", ["root"], indirect=True)
+def test_a_file_that_is_mounted_among_the_tools_hides_the_one_beneath(in_usr, own_server):
+    for name in ("beneath", "mounted"):
+        (in_usr / name).write_text(f"{name}\n")
+    point = in_usr / "beneath"
+    server = own_server()
+    box = server.create()
+    box.output(f"ln -sf /etc/hostname {point}", user="root")
+    box.call("StopSandbox")
+    server.stop()
+
+    mount = f'mount --bind {in_usr}/mounted {point} && exec "$@"'
+    server.command = ("unshare", "-m", "sh", "-c", mount, "sh", sys.executable, "-m", "sandkeeper_server")
+    server.start()
+
+    assert server.create().output(f"rm {point}; cat {point}", user="root") == "mounted\n"
+    assert box.output(f"cat {point}") == "sandbox\n"
 
 
 def test_a_sandbox_started_after_the_host_installs_a_program_has_it(create):
@@ -142,6 +163,25 @@ for name, attempt in attempts.items():
     box.output("touch /owned", user="root")
     owner = (host_server.data_dir / "local/sandboxes" / box.created.uid / "files/owned").stat().st_uid
     assert owner > 65535
+
+
+def test_a_user_cannot_plant_the_script_that_roots_node_loads(create):
+    box = create(sudo=False, network={"mode": "NETWORK_MODE_PUBLIC"})
+    plant = "until mkdir /run/sandkeeper; do sleep 0.01; done; echo planted > ${NODE_OPTIONS#*=}; touch done"
+    box.output(argv=["sh", "-c", f"({plant}) >/dev/null 2>&1 &"])
+    box.output(argv=["sh", "-c", "rm -r /run/sandkeeper; until [ -e done ]; do sleep 0.01; done"], user="root")
+
+    assert "globalThis.fetch" in box.output(argv=["sh", "-c", "cat ${NODE_OPTIONS#*=}"], user="root")
+
+
+def test_a_users_own_jdk_stays_theirs_when_it_is_pointed_at_the_proxy(create):
+    box = create(network={"mode": "NETWORK_MODE_PUBLIC"}, env={"JAVA_HOME": "/workspace/jdk"})
+    box.output("install -D -m 664 /dev/null jdk/conf/net.properties")
+    box.call("StopSandbox")
+
+    seen = box.output("cd jdk/conf; grep -c proxyPort net.properties; stat -c '%U %a' net.properties")
+
+    assert seen.split() == ["2", "sandbox", "664"]
 
 
 def test_the_guests_children_inherit_no_way_to_change_the_hosts_files(create):
@@ -198,7 +238,7 @@ def test_what_root_writes_anywhere_counts_as_disk_use_and_goes_with_the_sandbox(
 def test_files_made_with_one_id_gain_root_and_then_need_it(own_server):
     server = own_server(local_root=False)
     box = server.create()
-    box.output("echo kept > file; v=1; sleep 1000 &")
+    box.output("echo kept > file; rm /var/run; v=1; sleep 1000 &")
     snapshot_id = box.call("CreateSnapshot").snapshot.snapshot_id
     with fails_with("USER_UNSUPPORTED") as failure:
         server.create(user="root")
@@ -216,7 +256,7 @@ def test_files_made_with_one_id_gain_root_and_then_need_it(own_server):
         assert each.output("cat file; stat -c %U file /etc /usr /var/lib/sandkeeper").split() == [
             *("kept", "sandbox", "root", "root", "root")
         ]
-        each.output("touch /usr/new /etc/new", user="root")
+        each.output("touch /usr/new /etc/new /var/run/new", user="root")
     assert box.output("echo $v") == "1\n"
     box.call("StopSandbox")
 

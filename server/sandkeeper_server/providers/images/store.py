@@ -114,6 +114,8 @@ class ImageStore:
 
     async def prune(self, budget: int = 0) -> int:
         """Remove unused images, least recently used first, down to `budget`. Returns the bytes freed."""
+        if not await asyncio.to_thread(self._directory.path.exists):
+            return 0
         for digest, (lease, end) in list(self._leases.items()):
             if end <= self._clock.now():
                 lease.close()

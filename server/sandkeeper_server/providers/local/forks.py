@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from sandkeeper_guest.launcher.plan import IdRanges, Ids, NamespacePlan, SandboxPlan, StagePlan
 
 _PATIENCE = 60
+# A launch waits in one of the provider's few threads, which stops and destroys need too. It is tried again.
+_ANSWER_PATIENCE = 15.0
 ROOT_CAPABILITIES = {
     "CHOWN": 0,
     "DAC_OVERRIDE": 1,
@@ -67,7 +69,7 @@ class Forks:
                 request = marshal.dumps(self._namespace_plan(launch), 2)  # type: ignore[arg-type]
                 self._send(request, [theirs.fileno(), launch.listener, launch.output, launch.status])
             plan = marshal.dumps(self._plan(launch))  # type: ignore[arg-type]
-            ours.settimeout(_PATIENCE)
+            ours.settimeout(_ANSWER_PATIENCE)
             try:
                 parent, child = ours.recv(64).split()
             except (ValueError, TimeoutError, ConnectionError):
@@ -76,6 +78,7 @@ class Forks:
             if parent == b"error":
                 raise OSError(int(child), os.strerror(int(child)))
             record(Started(Process.find(int(child), parent=int(parent))))
+            ours.settimeout(_PATIENCE)
             with suppress(ConnectionError):  # The fork has ended, and its output says why.
                 ours.sendall(plan)
 

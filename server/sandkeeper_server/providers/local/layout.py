@@ -60,7 +60,7 @@ def root_plan(launch: Launch, view: View, root: Ids, user: Ids, launcher: Ids) -
     plan["furniture"] = furniture(root, user)
     if launch.ids.many:
         plan["base"], plan["tools"] = [stage.SKELETON], list(map(str, view.writable))
-        plan["directories"] += [*map(str, view.writable), *map(str, view.read_only), STATE_DIRECTORY]
+        plan["directories"] += map(str, (*view.writable, *view.directories_for_read_only, STATE_DIRECTORY))
         plan["links"] = {str(path): target for path, target in view.links.items()}
         if not files.origin.many_ids:
             plan["claim"] = True

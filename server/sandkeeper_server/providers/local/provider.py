@@ -130,9 +130,9 @@ class LocalProvider(SandboxProvider):
         else:
             if has_files:
                 await self._remove_files(uid)
-            origin = Origin()
+            ids = self.host.ids.current
+            origin = Origin(many_ids=ids.many)
             if request.spec.image and not request.snapshot:
-                ids = self.host.ids.current
                 origin = Origin((await self._images[ids].pull(request.spec.image, deadline)).digest, ids.many)
             root = await self._make_files(uid, request.snapshot, origin)
         try:

@@ -48,6 +48,7 @@ def skeleton(view: View, root: Ids) -> dict[str, Entry]:
     accounts = Accounts.of(dpkg.possible_account_names() if has_dpkg else ())
     etc = etc_entries(view.etc_patterns, toolchains=view.toolchains)
     files: dict[str, Content] = dict.fromkeys(_DIRECTORIES)
+    files |= {"/var/run": "/run", "/var/lock": "/run/lock"}
     if has_dpkg:
         files |= _for_packages(accounts, etc)
     files |= {f"/etc/{name}": content for name, content in etc.items()}

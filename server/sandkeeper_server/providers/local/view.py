@@ -113,9 +113,14 @@ class View:
         found = {path: source for path, source in self.tools.items() if path not in self.writable}
         for point in sorted(_mount_points()):
             for path, source in self.writable.items():
-                if source in point.parents and point.is_dir() and is_public(point, below=source):
+                if source in point.parents and os.path.exists(point) and is_public(point, below=source):
                     found[path / point.relative_to(source)] = point
         return found
+
+    @cached_property
+    def directories_for_read_only(self) -> list[Path]:
+        """Each mount point, or for a single file, the directory that it is in."""
+        return [path if source.is_dir() else path.parent for path, source in self.read_only.items()]
 
     @cached_property
     def hidden(self) -> tuple[Path, ...]:

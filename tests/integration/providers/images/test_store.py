@@ -10,7 +10,8 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.contract import ProviderError
 from sandkeeper_server.providers.id_map import IdMap
-from sandkeeper_server.providers.images.store import LEASE_SECONDS, LOCATION
+from sandkeeper_server.providers.images.settings import ImageSettings
+from sandkeeper_server.providers.images.store import LEASE_SECONDS, LOCATION, ImageStore
 from tests.conftest import scratch_directory
 from tests.harness import ordinary_user
 from tests.harness.layers import directory, file, layer
@@ -98,6 +99,13 @@ async def test_unused_layers_go_oldest_first_but_never_just_after_a_pull(open_st
 
     assert [image.digest for image in store.stored()] == [a.digest, c.digest]
     assert trees() == {each.name for each in a.layers + c.layers}
+
+
+async def test_a_store_that_was_never_made_has_nothing_to_prune(tmp_path, owner):
+    store = ImageStore(tmp_path / "store", ImageSettings(), owner, create=False)
+
+    assert await store.prune() == 0
+    assert not (tmp_path / "store").exists()
 
 
 async def test_a_pull_leaves_the_disks_reserve(open_store, image_registry):
