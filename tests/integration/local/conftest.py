@@ -1,7 +1,7 @@
 """What a local sandbox is depends on who runs the server, so its tests run against each kind of server."""
 
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -42,14 +42,20 @@ def user(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def host_server(user):
-    """Shared. Its directory is a tool directory, so the data directory lies under one."""
+@contextmanager
+def shared_server(user):
+    """Its directory is a tool directory, so the data directory lies under one."""
     with scratch_directory() as directory:
         tools = ["/usr", "/bin", "/sbin", "/lib", "/lib64", directory]
         environment = {"SERVER_ONLY_VARIABLE": "server-only-value"}
         with server_run_by(user, directory, local_tool_directories=tools, env=environment) as server:
             yield server.start()
+
+
+@pytest.fixture(scope="session")
+def host_server(user):
+    with shared_server(user) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

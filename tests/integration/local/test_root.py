@@ -11,7 +11,7 @@ import pytest
 from sandkeeper.v1 import command_pb2
 from tests.harness.server import fails_with
 from tests.harness.waiting import wait_for
-from tests.integration.local.conftest import LEVELS, capabilities_of
+from tests.integration.local.conftest import LEVELS, capabilities_of, shared_server
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="the test users need root")
 
@@ -26,9 +26,16 @@ ls -d /opt/tool /srv /usr/bin/yes /etc/nsswitch.conf 2>&-; ls /usr/share/base-fi
 DESCRIPTION = ["1234:4321", "4750", "top", "new", "setting", "/opt/tool"]
 
 
-@pytest.fixture(scope="session", params=LEVELS[:2])
+@pytest.fixture(scope="module", params=LEVELS[:2])
 def user(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def host_server(user):
+    """The session's would not notice that `user` is another fixture here, and stay at the wrong level."""
+    with shared_server(user) as server:
+        yield server
 
 
 @pytest.fixture
