@@ -221,9 +221,10 @@ async def test_a_launcher_that_hangs_is_replaced(driver, monkeypatch):
     hung = parent_of(Process.find(first.info.pid))
     os.kill(hung.pid, signal.SIGSTOP)
     try:
-        with monkeypatch.context() as patch, pytest.raises(ProviderError, match="did not answer"):
+        with monkeypatch.context() as patch:
             patch.setattr(forks, "_ANSWER_PATIENCE", 0.1)
-            await driver.provider.start(request, patience())
+            with pytest.raises(ProviderError, match="did not answer"):
+                await driver.provider.start(request, patience())
 
         assert (await driver.provider.start(request, patience())).running
         assert await first.output("echo first") == "first\n"

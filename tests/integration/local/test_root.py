@@ -176,7 +176,8 @@ def test_a_user_cannot_plant_the_script_that_roots_node_loads(create):
     box = create(sudo=False, network={"mode": "NETWORK_MODE_PUBLIC"})
     plant = "until mkdir /run/sandkeeper; do sleep 0.01; done; echo planted > ${NODE_OPTIONS#*=}; touch done"
     box.output(argv=["sh", "-c", f"({plant}) >/dev/null 2>&1 &"])
-    box.output(argv=["sh", "-c", "rm -r /run/sandkeeper; until [ -e done ]; do sleep 0.01; done"], user="root")
+    clean_up = "rm -r /run/sandkeeper; until [ -e done ]; do sleep 0.01; done"
+    box.output(argv=["sh", "-c", clean_up], user="root")
 
     assert "globalThis.fetch" in box.output(argv=["sh", "-c", "cat ${NODE_OPTIONS#*=}"], user="root")
 
