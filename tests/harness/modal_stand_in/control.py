@@ -67,7 +67,8 @@ class ControlPlane:
         return api.AppGetOrCreateResponse(app_id=f"ap-{request.app_name}")
 
     async def EnvironmentGetOrCreate(self, _):
-        metadata = {"name": "main", "settings": {"image_builder_version": "2025.06"}}
+        # An old workspace's builder, which the provider must not use.
+        metadata = {"name": "main", "settings": {"image_builder_version": "2024.10"}}
         return api.EnvironmentGetOrCreateResponse(environment_id="en-main", metadata=metadata)
 
     async def SecretGetOrCreate(self, request):

@@ -18,6 +18,8 @@ from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.modal.failures import classified
 
 _LONGEST_THROTTLE_WAIT = "3"
+# Builders up to 2024.10 run pip inside the image, which may have no Python. A workspace may still have one.
+_IMAGE_BUILDER = "2025.06"
 
 
 # These run on the SDK's own event loop, and are handed its inner objects.
@@ -49,6 +51,8 @@ class Account:
             # Left alone, the SDK waits out throttling for ever, which would look like a start that hangs.
             if config.get("max_throttle_wait") is None:
                 config.override_locally("max_throttle_wait", _LONGEST_THROTTLE_WAIT)
+            if not config.get("image_builder_version"):
+                config.override_locally("image_builder_version", _IMAGE_BUILDER)
             token = config.get("token_id"), config.get("token_secret")
             client = await (
                 modal.Client.from_credentials.aio(*token) if all(token) else modal.Client.from_env.aio()

@@ -9,6 +9,7 @@ beside it whenever an instance starts from a snapshot, which needs no build and 
 """
 
 import asyncio
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -53,6 +54,7 @@ class Images:
         self._settings = settings
         self._directory = directory
         self._built: dict[str, Bootable] = {}
+        self._bundling = threading.Lock()
 
     async def build(
         self, reference: str, deadline: Deadline, report: Callable[[str], None] | None = None
@@ -65,7 +67,7 @@ class Images:
             report(f"building {reference} on Modal")
         with classified():
             async with deadline.phase("image"):
-                bundle = await asyncio.to_thread(guest_bundle.build, self._directory)
+                bundle = await self._bundle()
                 image = await self._bootable(self._define(reference), bundle, inside.RUNTIME, copy=True)
         self._built[reference] = image
         if len(self._built) > _REMEMBERED_IMAGES:
@@ -75,7 +77,7 @@ class Images:
     async def restore(self, snapshot: str, deadline: Deadline) -> Bootable:
         with classified(not_found=Reason.FILES_LOST):
             async with deadline.phase("image"):
-                bundle = await asyncio.to_thread(guest_bundle.build, self._directory)
+                bundle = await self._bundle()
                 image = modal.Image.from_id(snapshot, self._account.client)
                 # Named for its content, so that files of two versions are never mixed.
                 return await self._bootable(image, bundle, f"{inside.RUNTIME}/{bundle.name}", copy=False)
@@ -84,6 +86,17 @@ class Images:
         with classified(), suppress(modal.exception.NotFoundError):
             async with deadline.phase("snapshot"):
                 await modal.Image.objects.delete.aio(snapshot, client=self._account.client)
+
+    async def _bundle(self) -> Path:
+        """Modal has its own copies of earlier guests, so only the current one is kept."""
+
+        def build() -> Path:
+            with self._bundling:
+                bundle = guest_bundle.build(self._directory)
+                guest_bundle.remove_bundles(self._directory, keep={bundle.name})
+                return bundle
+
+        return await asyncio.to_thread(build)
 
     def _define(self, reference: str) -> modal.Image:
         runtime = self._settings.modal_runtime_image

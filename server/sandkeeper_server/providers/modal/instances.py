@@ -94,6 +94,7 @@ class Instances:
                             tags=tags,
                             image=boot.image,
                             timeout=lifetime,
+                            runtime="gvisor",  # What `inside.py` is written for.
                             region=self._settings.modal_region or None,
                             **_resources(spec),
                             **_network(spec),

@@ -12,7 +12,9 @@ from tests.harness import modal_backend
 @pytest.fixture
 def modal(monkeypatch):
     with scratch_directory() as directory, modal_backend.stand_in(directory) as modal:
-        for name, value in (modal.env | {"MODAL_MAX_THROTTLE_WAIT": ""}).items():
+        for name, value in (
+            modal.env | {"MODAL_MAX_THROTTLE_WAIT": "", "MODAL_IMAGE_BUILDER_VERSION": ""}
+        ).items():
             monkeypatch.setenv(name, value)
         yield modal
 

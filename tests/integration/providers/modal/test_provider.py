@@ -343,3 +343,21 @@ async def test_a_caller_that_leaves_does_not_fail_another_that_shares_the_sign_i
             await provider.list(Deadline.after(0.1))
     assert await second == []
     assert modal.calls[rpc] == 1
+
+
+async def test_the_builder_and_the_runtime_are_not_left_to_the_workspace(modal, provider):
+    await start(provider)
+
+    commands = [line for image in modal.images.definitions for line in image.dockerfile_commands]
+    assert commands
+    assert not [line for line in commands if line.startswith("RUN")]
+    assert modal.running()[0].definition.runtime == "gvisor"
+
+
+async def test_the_guests_of_earlier_versions_are_removed(provider, tmp_path):
+    (old := tmp_path / "guest-0123456789abcdef").mkdir()
+
+    await start(provider)
+
+    [kept] = tmp_path.glob("guest-*")
+    assert kept != old
