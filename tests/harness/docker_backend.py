@@ -19,7 +19,7 @@ BUSYBOX = "test/busybox:latest"
 GVISOR = "runsc"
 
 _NEEDED = {"dockerd": "docker.io", "docker": "docker.io", "busybox": "busybox-static", "dpkg-query": "dpkg"}
-_IN_NAMESPACES = 'mount -t tmpfs tmpfs /run && busybox ip link set lo up && exec dockerd --config-file "$0"'
+_IN_NAMESPACES = 'mount -t tmpfs tmpfs /run && busybox ip link set lo up && exec "$@"'
 
 
 class PrivateEngine:
@@ -37,7 +37,8 @@ class PrivateEngine:
 
     def start(self):
         config = {
-            "hosts": [self.host],
+            # The second is the usual address, on the engine's own /run, for containers to mount.
+            "hosts": [self.host, "unix:///run/docker.sock"],
             "data-root": str(self.directory / "root"),
             "exec-root": "/run/docker",
             "pidfile": "/run/docker.pid",
@@ -47,12 +48,17 @@ class PrivateEngine:
             "shutdown-timeout": 1,
         }
         if runsc := shutil.which("runsc"):
-            config["runtimes"] = {GVISOR: {"path": runsc, "runtimeArgs": ["--network=none"]}}
+            config["runtimes"] = {
+                GVISOR: {"path": runsc, "runtimeArgs": ["--network=none", "--overlay2=none"]}
+            }
         (self.directory / "daemon.json").write_text(json.dumps(config))
+        self._serve("dockerd", "--config-file", self.directory / "daemon.json")
+
+    def _serve(self, *command):
         namespaces = ["setpriv", "--pdeathsig", "TERM", "unshare", "--net", "--mount"]
         with (self.directory / "engine.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [*namespaces, "sh", "-c", _IN_NAMESPACES, self.directory / "daemon.json"],
+                [*namespaces, "sh", "-c", _IN_NAMESPACES, "sh", *command],
                 env={"PATH": os.environ["PATH"]},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -60,7 +66,9 @@ class PrivateEngine:
             )
         wait_for(lambda: self.process.poll() is not None or self.docker("version", check=False))
         if self.process.poll() is not None:
-            pytest.skip(f"dockerd does not start here: {(self.directory / 'engine.log').read_text()[-500:]}")
+            pytest.skip(
+                f"the engine does not start here: {(self.directory / 'engine.log').read_text()[-500:]}"
+            )
 
     def stop(self):
         """Its containers stop with it."""
@@ -91,13 +99,28 @@ class PrivateEngine:
         return ["nsenter", f"--net=/proc/{self.process.pid}/ns/net", *argv]
 
 
+class PrivatePodman(PrivateEngine):
+    """Podman's imitation of Docker's API."""
+
+    def start(self):
+        if not shutil.which("podman"):
+            pytest.skip("podman is not installed")
+        places = (f"--root={self.directory}/root", "--runroot=/run/storage", "--tmpdir=/run/podman")
+        options = ("--runtime=runc", "--cgroup-manager=cgroupfs", "--events-backend=file")
+        # Its default limits are higher than a test run in a container may set.
+        config = self.directory / "containers.conf"
+        config.write_text('[containers]\ndefault_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]\n')
+        podman = ("env", f"CONTAINERS_CONF={config}", "podman")
+        self._serve(*podman, *places, *options, "system", "service", "--time=0", self.host)
+
+
 class DockerBackend(Backend):
     engine: PrivateEngine
 
 
 @contextmanager
-def running_engine(directory):
-    engine = PrivateEngine(directory)
+def running_engine(directory, kind=PrivateEngine):
+    engine = kind(directory)
     engine.start()
     try:
         yield engine
@@ -116,8 +139,8 @@ def backend_for(engine, image):
 
 
 @contextmanager
-def backend(directory):
-    with running_engine(directory) as engine:
+def backend(directory, kind=PrivateEngine):
+    with running_engine(directory, kind) as engine:
         engine.import_image(DEBIAN, docker_images.write_debian)
         engine.import_image(BUSYBOX)
         yield backend_for(engine, DEBIAN)

@@ -15,9 +15,9 @@ _ETC = {
 }
 
 
-def write_debian(file):
-    """Debian's essential packages and a few tools: bash, and no Python."""
-    listing = _output("dpkg-query", "-L", *_with_dependencies(_TOOLS))
+def write_debian(file, more=()):
+    """Debian's essential packages and a few tools: bash, and no Python unless `more` has it."""
+    listing = _output("dpkg-query", "-L", *_with_dependencies((*_TOOLS, *more)))
     paths = {
         os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
         for path in listing.splitlines()

@@ -1,5 +1,6 @@
 """Sandboxes as containers of a Docker engine, from any Linux image."""
 
+import importlib.util
 import os
 import sys
 
@@ -21,10 +22,17 @@ def _open(settings: DockerSettings, context: ProviderContext) -> SandboxProvider
         raise StartupError(
             f"docker_host or DOCKER_HOST: {host!r} should begin with one of {', '.join(_SCHEMES)}"
         )
+    if host.startswith("ssh://") and not importlib.util.find_spec("asyncssh"):
+        # It is no dependency because aiodocker offers the remote host all of this process's variables.
+        raise StartupError(
+            "docker_host or DOCKER_HOST: ssh:// is not supported; forward the engine's socket with "
+            "`ssh -N -L $HOME/docker.sock:/var/run/docker.sock HOST`, and set docker_host to "
+            "unix://$HOME/docker.sock"
+        )
     if sys.platform != "linux":
         raise StartupError(
             "the Docker provider lends the server's own Python to containers, so the server must run on "
-            "Linux; run it from its Dockerfile, or set docker_host to none"
+            'Linux; see "The server in a container" in docs/providers.md, or set docker_host to none'
         )
     from sandkeeper_server.providers.docker.provider import DockerProvider
 

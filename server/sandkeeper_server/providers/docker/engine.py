@@ -22,6 +22,8 @@ CONFLICT = 409
 FAILED = 500
 _UNREACHABLE = 900  # aiodocker's own status.
 _TRANSIENT = (CONFLICT, 408, 429, 502, 503, 504, _UNREACHABLE)
+# Docker names a machine as the kernel does, and Podman as Go does.
+_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 @contextmanager
@@ -88,7 +90,8 @@ class Engine:
     async def facts(self) -> EngineFacts:
         if self._facts is None:
             info = await self.client.system.info()
-            if (info["OSType"], info["Architecture"]) != ("linux", platform.machine()):
+            machine = _MACHINES.get(info["Architecture"], info["Architecture"])
+            if (info["OSType"], machine) != ("linux", platform.machine()):
                 raise ProviderError(
                     Reason.PROVIDER_FAILED,
                     f"the Docker engine runs {info['OSType']}/{info['Architecture']}, where this server's "
@@ -105,7 +108,15 @@ class Engine:
             )
         return self._facts
 
-    # aiodocker has no public method for the next three.
+    # aiodocker has no public method for the rest.
+
+    async def untag(self, image: str) -> None:
+        """Its containers stay. Docker does that for a forced deletion, at which Podman would remove them."""
+        components = (await self.client.version()).get("Components") or ()
+        if any("Podman" in component["Name"] for component in components):
+            async with self.client._query(f"libpod/images/{image}/untag", "POST"):
+                return
+        await self.client.images.delete(image, force=True, noprune=True)
 
     async def file_size(self, name: str, path: str) -> int:
         """Of a file in a container, or 0 if it is not there."""
@@ -114,13 +125,15 @@ class Engine:
             async with self.client._query(
                 f"containers/{name}/archive", "HEAD", params={"path": path}
             ) as head:
-                return int(json.loads(base64.b64decode(head.headers["X-Docker-Container-Path-Stat"]))["size"])
+                status = base64.urlsafe_b64decode(head.headers["X-Docker-Container-Path-Stat"])
+                return int(json.loads(status)["size"])
         return 0
 
     async def stats(self, name: str) -> dict[str, Any]:
         """One sample at once. Without `one-shot` the engine takes two, a second apart."""
         params = {"stream": "false", "one-shot": "true"}
-        sample: dict[str, Any] = await self.client._query_json(f"containers/{name}/stats", params=params)
+        async with self.client._query(f"containers/{name}/stats", params=params) as response:
+            sample: dict[str, Any] = await response.json(content_type=None)  # Podman names no type.
         return sample
 
     async def import_files_of(self, container: str, image: str, changes: str) -> None:

@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from aiodocker import DockerError
+
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.link.stream import ByteStream
@@ -25,7 +27,14 @@ from sandkeeper_server.providers.contract import (
 )
 from sandkeeper_server.providers.docker import containers, relay, sockets
 from sandkeeper_server.providers.docker.disk_guard import DiskGuard
-from sandkeeper_server.providers.docker.engine import CONFLICT, NOT_FOUND, Engine, classified, tolerating
+from sandkeeper_server.providers.docker.engine import (
+    CONFLICT,
+    FAILED,
+    NOT_FOUND,
+    Engine,
+    classified,
+    tolerating,
+)
 from sandkeeper_server.providers.docker.guest_volume import GuestVolume
 from sandkeeper_server.providers.docker.images import Images
 from sandkeeper_server.providers.docker.names import (
@@ -239,7 +248,13 @@ class DockerProvider(SandboxProvider):
     async def _kill(self, instance: Instance) -> None:
         with tolerating(NOT_FOUND, CONFLICT):
             container = self._engine.container(self._names.container(instance))
-            await container.kill()
+            try:
+                await container.kill()
+            except DockerError as error:
+                # For a container that has ended, Docker answers with a conflict, and Podman with a failure.
+                if error.status != FAILED or await self._is_running(instance):
+                    raise
+                return
             await container.wait()
 
     async def _destroy(self, sandbox_uid: str) -> None:

@@ -22,8 +22,12 @@ class Snapshots:
                 await self._engine.client.images.inspect(reference)
                 return reference
             repository, _, tag = reference.partition(":")
+            # Podman takes a label only as a change, and wants a configuration all the same.
             await self._engine.container(container).commit(
-                repository=repository, tag=tag, config={"Labels": {SNAPSHOT_LABEL: snapshot_uid}}
+                repository=repository,
+                tag=tag,
+                changes=f"LABEL {SNAPSHOT_LABEL}={snapshot_uid}",
+                config={"Labels": {SNAPSHOT_LABEL: snapshot_uid}},
             )
             return reference
         finally:
@@ -33,9 +37,7 @@ class Snapshots:
     async def delete(self, snapshot_uid: str) -> None:
         await self._settled(snapshot_uid)
         with tolerating(NOT_FOUND):
-            await self._engine.client.images.delete(
-                self._names.snapshot(snapshot_uid), force=True, noprune=True
-            )
+            await self._engine.untag(self._names.snapshot(snapshot_uid))
         await self.reclaim()
 
     async def reclaim(self) -> None:
@@ -44,13 +46,14 @@ class Snapshots:
         They are deleted one by one, because the engine's pruning would also delete an untagged base image.
         """
         images = self._engine.client.images
-        filters = {"dangling": ["true"], "label": [self._names.label_filter, SNAPSHOT_LABEL]}
+        filters = {"dangling": ["true"], "label": [self._names.label_filter]}
         removed = True
         while removed:
             removed = False
             for image in await images.list(filters=filters):
                 # An image that is still being committed has no tag yet, and must stay.
-                if image["Labels"][SNAPSHOT_LABEL] not in self._commits:
+                snapshot_uid = image["Labels"].get(SNAPSHOT_LABEL)
+                if snapshot_uid and snapshot_uid not in self._commits:
                     with tolerating(NOT_FOUND, CONFLICT):
                         removed |= bool(await images.delete(image["Id"], noprune=True))
 
