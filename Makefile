@@ -12,7 +12,7 @@ INSTALL_BUBBLEWRAP := $(strip \
 # Without cached bytecode, each start of the server takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test lint generate generate-python bench soak environment bubblewrap
+.PHONY: help run test test-hosts lint generate generate-python bench soak environment bubblewrap
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -24,6 +24,9 @@ run: $(UV) bubblewrap ## Serve on 127.0.0.1:50051; ARGS="--listen ..." passes fl
 test: environment bubblewrap $(if $(shell command -v npm),$(NODE_MODULES)) ## Run the tests; ARGS="-k ..." goes to pytest
 	@! command -v go >/dev/null || go -C clients/go mod download
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+
+test-hosts: environment ## Test cgroup v2 and systemd in a virtual machine (needs root on Debian 12)
+	$(BIN)/python -m tests.hosts $(UV) $(ARGS)
 
 lint: environment $(NODE_MODULES) ## Check style, types, imports and protos (needs Node and Go)
 	$(BIN)/ruff check

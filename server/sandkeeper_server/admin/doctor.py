@@ -18,7 +18,6 @@ from sandkeeper_server.providers.local.provider import LocalProvider
 from sandkeeper_server.startup.settings import Settings, provider_plugins
 
 _REACH_SECONDS = 10
-_LIMITS_FIX = "run the server as root, or under systemd with Delegate=yes; see docs/operations.md"
 _UPGRADES_FIX = "use an image, or run the server as root on Linux 5.19 or later, with /usr not on an overlay"
 _OVERLAYS_FIX = "use Linux 5.12 or later, and a data directory not on an overlay"
 
@@ -86,7 +85,7 @@ def _local_checks(provider: LocalProvider) -> list[Check]:
     images = Check("images", True, "pulled and run with no daemon")
     if not can.images:
         images = Check("images", False, "not on the local provider", host.why_no_images)
-    return [_level(host), images, *_limit_checks(can)]
+    return [_level(host), images, *_limit_checks(can, host.cgroups.why_missing)]
 
 
 def _level(host: Host) -> Check:
@@ -100,12 +99,12 @@ def _level(host: Host) -> Check:
     return Check("root", True, detail, _UPGRADES_FIX)
 
 
-def _limit_checks(can: Capabilities) -> list[Check]:
+def _limit_checks(can: Capabilities, fix: str) -> list[Check]:
     limits = {"memory": can.memory_limit, "CPU": can.cpu_limit, "process": can.process_limit}
     checks = [
         Check(f"{name} limits", True, "enforced")
         if enforced
-        else Check(f"{name} limits", False, "not enforced, so a spec that asks is refused", _LIMITS_FIX)
+        else Check(f"{name} limits", False, "not enforced, so a spec that asks is refused", fix)
         for name, enforced in limits.items()
     ]
     if can.copy_on_write_forks:

@@ -54,6 +54,7 @@ class Bubblewrap:
     """Set exactly when the server is root. Unlike `setpriv`, it asks no name service about a numeric id."""
     view: View
     python_options: Sequence[str]
+    command_prefix: Sequence[str]
     supervisors = 2
 
     def close(self) -> None:
@@ -140,7 +141,7 @@ class Bubblewrap:
         words += [python, launch.label, *self.python_options, *boot, *launch.arguments]
         enter = ["/bin/sh", "-c", _ENTER, "sandkeeper", str(launch.limits.disk_bytes // 512)]
         return subprocess.Popen(
-            [*enter, *launch.cgroup.entrances, "--", *program, *words],
+            [*self.command_prefix, *enter, *launch.cgroup.entrances, "--", *program, *words],
             stdin=subprocess.DEVNULL,
             stdout=launch.output,
             stderr=launch.output,

@@ -17,6 +17,7 @@ _V1_CONTROLLERS = ("memory", "pids", "cpu", "cpuacct", "freezer")
 _V2_CONTROLLERS = ("memory", "pids", "cpu")
 # In version 2, a group that hands out controllers holds no processes, so the server moves into this child.
 _SERVER_GROUP = "server"
+_OWN_TOP_GROUP = "sandkeeper"
 _CPU_PERIOD_MICROSECONDS = 100_000
 _SHOWN = Path("/sys/fs/cgroup")
 _CPU_SET = _SHOWN / "cpuset/cpuset.cpus"
@@ -29,32 +30,40 @@ class Cgroup:
     unified: bool = False
 
     @classmethod
-    def for_sandboxes(cls, chosen: Path | None, proc: Path = Path("/proc/self")) -> Self:
+    def for_sandboxes(
+        cls, chosen: Path | None, proc: Path = Path("/proc/self"), *, under_systemd: bool = False
+    ) -> Self:
         """The group under which this server may make others, with no controllers if there is none."""
         if chosen:
-            if controllers := _delegate(chosen):
-                return cls._unified(chosen, controllers)
+            if (found := cls.under(chosen)).directories:
+                return found
             raise StartupError(
                 f"local_cgroup: cannot hand out the memory, pids or cpu controller under {chosen}; name a "
                 "cgroup v2 directory that has them, that the server may write, and that holds no processes"
             )
         own = dict(_own_groups(proc))
-        separate = {name: own[name][1] for name in _V1_CONTROLLERS if name in own}
-        if separate or "" not in own:
+        if not has_only_version_2(proc):
+            separate = {name: own[name][1] for name in _V1_CONTROLLERS if name in own}
             return cls({name: path for name, path in separate.items() if os.access(path, os.W_OK)})
         top, group = own[""]
         if group.name == _SERVER_GROUP:
             group = group.parent
-        else:
-            _vacate(group)
-        for candidate in (group, top):
-            if controllers := _delegate(candidate):
-                return cls._unified(candidate, controllers)
-        return cls({})
+        if not under_systemd or _is_delegated(group):
+            _vacate(group, is_containers=group == top)
+            if (found := cls.under(group)).directories:
+                return found
+        # systemd turns the top's controllers off as it sees fit, but cannot while a child hands them on.
+        if hand_out_controllers(top):
+            with suppress(OSError):
+                (top / _OWN_TOP_GROUP).mkdir(exist_ok=True)
+        return cls.under(top / _OWN_TOP_GROUP)
 
     @classmethod
-    def _unified(cls, directory: Path, controllers: list[str]) -> Self:
-        return cls(dict.fromkeys((*controllers, "cpuacct", "freezer"), directory), unified=True)
+    def under(cls, directory: Path) -> Self:
+        """A directory of version 2 as the parent of others, with no controllers if it cannot be one."""
+        if controllers := hand_out_controllers(directory):
+            return cls(dict.fromkeys((*controllers, "cpuacct", "freezer"), directory), unified=True)
+        return cls({})
 
     def child(self, name: str) -> "Cgroup":
         return Cgroup({kind: path / name for kind, path in self.directories.items()}, self.unified)
@@ -113,12 +122,23 @@ class Cgroup:
             return self._counter("cpuacct", "cpu.stat", "usage_usec") / 1e6
         return int(self._read("cpuacct", "cpuacct.usage") or 0) / 1e9
 
+    @property
+    def freezer(self) -> tuple[Path, str, str] | None:
+        """The file, the word that freezes and the word that thaws."""
+        if "freezer" not in self.directories:
+            return None
+        if self.unified:
+            return self.directories["freezer"] / "cgroup.freeze", "1", "0"
+        return self.directories["freezer"] / "freezer.state", "FROZEN", "THAWED"
+
     def set_frozen(self, frozen: bool) -> None:
-        with suppress(FileNotFoundError):
-            if self.unified:
-                self._write("freezer", "cgroup.freeze", int(frozen))
-            else:
-                self._write("freezer", "freezer.state", "FROZEN" if frozen else "THAWED")
+        if self.freezer:
+            file, freeze, thaw = self.freezer
+            try:
+                write_setting(file, freeze if frozen else thaw)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENODEV):  # It is gone, or goes just now.
+                    raise
 
     def remove(self) -> bool:
         """False while the kernel still counts a process in it."""
@@ -151,6 +171,16 @@ def mount_path(field: str) -> Path:
     return Path(re.sub(r"\\(\d{3})", lambda match: chr(int(match[1], 8)), field))
 
 
+def has_only_version_2(proc: Path = Path("/proc/self")) -> bool:
+    own = dict(_own_groups(proc))
+    return "" in own and not own.keys() & _V1_CONTROLLERS
+
+
+def unified_group(proc: Path) -> Path | None:
+    """The version 2 directory of the process whose directory in /proc this is."""
+    return next((group for name, (_, group) in _own_groups(proc) if not name), None)
+
+
 def _own_groups(proc: Path) -> Iterator[tuple[str, tuple[Path, Path]]]:
     """Each controller, or "" for version 2, with its mount point and this process's directory under it."""
     memberships: dict[str, Path] = {}
@@ -168,15 +198,28 @@ def _own_groups(proc: Path) -> Iterator[tuple[str, tuple[Path, Path]]]:
                 yield name, (top, top / memberships[name].relative_to(root))
 
 
-def _vacate(group: Path) -> None:
-    """Only a group that the server has to itself is the server's to rearrange."""
+def _is_delegated(group: Path) -> bool:
+    """systemd gives a delegated group to the unit's user, and since version 251 it also marks it."""
     with suppress(OSError):
-        if (group / "cgroup.procs").read_text().split() == [str(os.getpid())]:
+        return os.access(group, os.W_OK) if os.geteuid() else os.getxattr(group, "trusted.delegate") == b"1"
+    return False
+
+
+def _vacate(group: Path, *, is_containers: bool) -> None:
+    """The server may rearrange a group that it has to itself, or that is all of its container's."""
+    with suppress(OSError):
+        processes = (group / "cgroup.procs").read_text().split()
+        # The host's own top group has no type, and may hold processes.
+        if (group / "cgroup.type").exists() and (is_containers or processes == [str(os.getpid())]):
             (group / _SERVER_GROUP).mkdir(exist_ok=True)
-            write_setting(group / _SERVER_GROUP / "cgroup.procs", 0)
+            for pid in processes:
+                with suppress(ProcessLookupError):
+                    write_setting(
+                        group / _SERVER_GROUP / "cgroup.procs", 0 if int(pid) == os.getpid() else pid
+                    )
 
 
-def _delegate(group: Path) -> list[str]:
+def hand_out_controllers(group: Path) -> list[str]:
     """The controllers that the group's children will have."""
     try:
         available = (group / "cgroup.controllers").read_text().split()

@@ -3,9 +3,11 @@
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from sandkeeper_guest.runtime import libc
@@ -22,7 +24,9 @@ def check_platform() -> None:
         name = "macOS" if platform.system() == "Darwin" else platform.system()
         raise StartupError(
             f"local sandboxes need Linux namespaces, which {name} does not have; "
-            f"run the server in a Linux virtual machine, {_OTHER_PROVIDERS}"
+            "run the server in a Linux virtual machine, or from its container image, which offers the "
+            'docker or modal provider (see "The server in a container" in docs/providers.md). Here, only '
+            "`--local-enabled false --default-provider modal` can work"
         )
     if platform.machine() not in MACHINES:
         raise StartupError(
@@ -75,11 +79,26 @@ def explain_launcher(failure: str, proc: Path = Path("/proc")) -> str:
     restriction = proc / "sys/kernel/apparmor_restrict_unprivileged_userns"
     fix = "it needs Linux 5.12, and leave to mount inside user namespaces"
     if restriction.exists() and restriction.read_text().strip() == "1":
-        fix = (
-            "AppArmor keeps it from using user namespaces; run the server as root, or allow them with "
-            "`sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0`"
-        )
+        fix = f"AppArmor keeps it from using user namespaces; {_allow_in_apparmor()}"
     return f"root and images need Sandkeeper's own launcher, which fails here ({failure}): {fix}"
+
+
+def _allow_in_apparmor() -> str:
+    """The server's children inherit its profile, so no other program needs one."""
+    server = Path(sysconfig.get_path("scripts"), "sandkeeper-server").resolve()
+    return (
+        f"run the server as root, or allow it to, with\n{_profile_commands('sandkeeper', server)}\n"
+        "Start a script that calls Client.local() with `aa-exec -p sandkeeper --` before it."
+    )
+
+
+def _profile_commands(name: str, program: Path) -> str:
+    path = str(program) if re.fullmatch(r"[\w/.+-]+", str(program)) else f'"{program}"'
+    profile = f"abi <abi/4.0>, profile {name} {path} flags=(unconfined) {{ userns, }}"
+    return (
+        f"  echo {shlex.quote(profile)} | sudo tee /etc/apparmor.d/{name}\n"
+        f"  sudo apparmor_parser -r /etc/apparmor.d/{name}"
+    )
 
 
 def _cause(bubblewrap: Path, uid: int, proc: Path) -> str:
@@ -95,11 +114,10 @@ def _cause(bubblewrap: Path, uid: int, proc: Path) -> str:
             setting = name.replace("/", ".")
             return f"user namespaces are turned off; turn them on with `sudo sysctl -w {setting}={fix}`"
     if read("sys/kernel/apparmor_restrict_unprivileged_userns") == "1":
-        profile = f"abi <abi/4.0>, profile bwrap {bubblewrap} flags=(unconfined) {{ userns, }}"
         return (
-            "AppArmor keeps programs from making user namespaces; allow bubblewrap to, with\n"
-            f"  echo '{profile}' | sudo tee /etc/apparmor.d/bwrap\n"
-            "  sudo apparmor_parser -r /etc/apparmor.d/bwrap"
+            f"AppArmor keeps programs from making user namespaces; {_allow_in_apparmor()}\n"
+            "Or allow only bubblewrap, for sandboxes without root or images, with\n"
+            + _profile_commands("bwrap", bubblewrap)
         )
     ranges = [map(int, line.split()) for line in read("self/uid_map").splitlines()]
     if ranges and not any(first <= uid < first + count for first, _, count in ranges):

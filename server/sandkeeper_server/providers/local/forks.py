@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -50,7 +50,8 @@ class Forks:
 
     supervisors = 1
 
-    def __init__(self, view: View, ids: IdMap, directory: Path) -> None:
+    def __init__(self, view: View, ids: IdMap, directory: Path, command_prefix: Sequence[str]) -> None:
+        self._command_prefix = command_prefix
         self._view = view
         self._ids = ids
         self._directory = directory
@@ -113,6 +114,7 @@ class Forks:
             try:
                 subprocess.run(
                     [
+                        *self._command_prefix,
                         *guest_bundle.module_argv(python, bundle, "launcher.stage"),
                         *map(str, inherited),
                         *forker,

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import subprocess
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from sandkeeper_server.providers.contract import ProviderContext, ProviderError
 from sandkeeper_server.providers.id_map import IdMap
 from sandkeeper_server.providers.local import bytecode, diagnosis, ids
 from sandkeeper_server.providers.local.bubblewrap import Bubblewrap
+from sandkeeper_server.providers.local.cgroup_parent import CgroupParent, find_cgroup_parent
 from sandkeeper_server.providers.local.cgroups import Cgroup
 from sandkeeper_server.providers.local.etc import refresh_etc
 from sandkeeper_server.providers.local.forks import Forks
@@ -22,7 +21,7 @@ from sandkeeper_server.providers.local.launch import Launcher
 from sandkeeper_server.providers.local.settings import LocalSettings
 from sandkeeper_server.providers.local.storage import Origin, Storage
 from sandkeeper_server.providers.local.trees import TreeCommands
-from sandkeeper_server.providers.local.trial import TRIAL_LIMITS, TRIAL_SECONDS, trial_failure
+from sandkeeper_server.providers.local.trial import trial_failure
 from sandkeeper_server.providers.local.view import BUNDLE, View
 
 logger = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ class Host:
     view: View
     storage: Storage
     ids: Ids
-    cgroups: Cgroup
+    cgroups: CgroupParent
     deployment: str
     overlays: bool = True
     """Whether forks share their snapshot's files."""
@@ -78,8 +77,8 @@ def examine_host(settings: LocalSettings, context: ProviderContext) -> Host:
     bundle = guest_bundle.build(directory)
     view = View.of(settings, directory / "etc", bundle, context.directory.parent.resolve())
     # Before any launcher starts: with cgroup v2, the server must be alone in its group to rearrange it.
-    cgroups = _usable_cgroups(Cgroup.for_sandboxes(settings.local_cgroup), context.deployment, directory)
-    forks = Forks(view, chosen.current, directory)
+    cgroups = find_cgroup_parent(settings.local_cgroup, context.deployment, directory)
+    forks = Forks(view, chosen.current, directory, cgroups.command_prefix)
     host = Host(forks, view, Storage(directory), chosen, cgroups, context.deployment)
     if settings.local_launcher == "auto":
         found = _with_forks(host)
@@ -88,6 +87,10 @@ def examine_host(settings: LocalSettings, context: ProviderContext) -> Host:
     host = found if isinstance(found, Host) else _with_bubblewrap(host, settings, why=found)
     if settings.local_root and host.ids.why_one:
         logger.warning("local sandboxes get one id and no root, because %s", host.ids.why_one)
+    if "memory" not in cgroups.group.directories:
+        logger.warning(
+            "local sandboxes have no memory limit, for want of the cgroup controller: %s", cgroups.why_missing
+        )
     return replace(host, overlays=host.overlays and settings.local_overlays)
 
 
@@ -101,7 +104,8 @@ def _with_forks(host: Host) -> Host | str:
         # Where the range itself is refused, not even the files of a trial could be removed through it.
         many = None if UNMAPPABLE in failure else host.ids.many
         one_id = Ids(host.ids.one, many, host.ids.why_one or why)
-        host = replace(host, launcher=Forks(host.view, one_id.one, host.storage.directory), ids=one_id)
+        forks = Forks(host.view, one_id.one, host.storage.directory, host.cgroups.command_prefix)
+        host = replace(host, launcher=forks, ids=one_id)
         if not (failure := _trial_failure(host)):
             return host
     host = replace(host, overlays=False, why_no_images=f"{_NEEDS_OVERLAYS} ({failure})")
@@ -112,9 +116,15 @@ def _with_forks(host: Host) -> Host | str:
 
 
 def _with_bubblewrap(host: Host, settings: LocalSettings, why: str) -> Host:
-    program = diagnosis.find_bubblewrap(settings.local_bubblewrap)
+    try:
+        program = diagnosis.find_bubblewrap(settings.local_bubblewrap)
+    except StartupError as error:
+        if settings.local_launcher == "auto":
+            raise StartupError(f"{why}\nWithout that launcher, {error}") from None
+        raise
     unshare = diagnosis.find_unshare() if os.geteuid() == 0 else None
-    launcher = Bubblewrap(program, unshare, host.view, bytecode.python_options(host.view))
+    options = bytecode.python_options(host.view)
+    launcher = Bubblewrap(program, unshare, host.view, options, host.cgroups.command_prefix)
     host = replace(host, launcher=launcher, ids=Ids(host.ids.one, why_one=why), why_no_images=why)
     if settings.local_overlays and not _trial_failure(host):
         return host
@@ -130,21 +140,3 @@ def _trial_failure(host: Host) -> str | None:
     return trial_failure(
         host.launcher, host.storage, host.ids.current, host.tree_commands, overlay=host.overlays
     )
-
-
-def _usable_cgroups(parents: Cgroup, deployment: str, directory: Path) -> Cgroup:
-    """The controllers that take a process and its limits: a writable directory does not prove it."""
-    # Replicas on one host share a tag. The name is steady, so the next start removes what a crash left.
-    trial_name = f"sandkeeper-{deployment}-trial-{directory.stat().st_ino}"
-    usable = {}
-    for name, parent in parents.directories.items():
-        trial = Cgroup({name: parent}, parents.unified).child(trial_name)
-        with suppress(OSError, subprocess.SubprocessError):
-            try:
-                trial.create(TRIAL_LIMITS)
-                join = ["/bin/sh", "-c", 'echo 0 >"$0"', str(trial.entrances[0])]
-                subprocess.run(join, capture_output=True, check=True, timeout=TRIAL_SECONDS)
-                usable[name] = parent
-            finally:
-                trial.remove()
-    return Cgroup(usable, parents.unified)

@@ -135,6 +135,11 @@ def _subordinate_range(first_uid: int | None, first_gid: int | None, one: IdMap,
             "newuidmap is not installed; install it with `sudo apt-get install uidmap` or "
             "`sudo dnf install shadow-utils`"
         )
+    if "NoNewPrivs:\t1" in Path("/proc/self/status").read_text(errors="replace"):
+        return (
+            "the server may gain no privileges, so newuidmap cannot work; remove NoNewPrivileges from its "
+            "systemd unit, with the options that imply it, or no-new-privileges from its container"
+        )
     return replace(one, first_uid=uid, first_gid=gid)
 
 

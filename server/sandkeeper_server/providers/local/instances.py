@@ -9,8 +9,8 @@ import json
 import os
 import socket
 import subprocess
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from sandkeeper_server.providers.local.host import Host
 from sandkeeper_server.providers.local.identity import USER
 from sandkeeper_server.providers.local.launch import Launch, Started
 from sandkeeper_server.providers.local.limits import Limits
+from sandkeeper_server.providers.local.pause import paused
 from sandkeeper_server.providers.local.processes import Process, with_argument
 from sandkeeper_server.providers.local.storage import RootFiles
 from sandkeeper_server.providers.local.sudo import PackedPython, client_in_image, client_on_host_tools
@@ -230,17 +231,10 @@ class Instances:
                     file.write(f"\n{line}\n")
             record.guest.kill()
 
-    @asynccontextmanager
-    async def paused(self, uid: str, at_most: float) -> AsyncIterator[None]:
+    def paused(self, uid: str, at_most: float) -> AbstractAsyncContextManager[None]:
         """Freeze the sandbox's processes, if it has any and a cgroup can."""
         cgroup = record.cgroup if (record := self.records.get(uid)) else Cgroup({})
-        timer = asyncio.get_running_loop().call_later(at_most, cgroup.set_frozen, False)
-        try:
-            cgroup.set_frozen(True)
-            yield
-        finally:
-            timer.cancel()
-            cgroup.set_frozen(False)
+        return paused(cgroup, at_most, self._host.cgroups.command_prefix, self._threads)
 
     async def end(self, uid: str) -> None:
         """End the sandbox's instance, if it has one, and clear it away."""

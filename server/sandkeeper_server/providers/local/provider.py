@@ -51,8 +51,7 @@ _CONTROLLERS = {
     "resources.max_processes": "pids",
 }
 _NO_CGROUP = (
-    "this limit needs cgroups, and the server cannot use the {} controller on this host; leave the limit "
-    "out, or run the server as root or under systemd with Delegate=yes"
+    "this limit needs cgroups, and the server cannot use the {} controller: {}; or leave the limit out"
 )
 
 
@@ -60,7 +59,7 @@ class LocalProvider(SandboxProvider):
     """A sandbox has one lock for its instance and one for its files, so a stop never waits for a snapshot."""
 
     def __init__(self, settings: LocalSettings, host: Host, clock: Clock) -> None:
-        controllers = host.cgroups.directories
+        controllers = host.cgroups.group.directories
         self.capabilities = Capabilities(
             images=not host.why_no_images,
             users=host.ids.current.many,
@@ -97,7 +96,7 @@ class LocalProvider(SandboxProvider):
 
     def why_unsupported(self, field: str) -> str | None:
         if field in _CONTROLLERS:
-            return _NO_CGROUP.format(_CONTROLLERS[field])
+            return _NO_CGROUP.format(_CONTROLLERS[field], self.host.cgroups.why_missing)
         one_id = f"local sandboxes have only one user here, because {self.host.ids.why_one}"
         return {"image": self.host.why_no_images, "user": one_id, "sudo": one_id}.get(field)
 
@@ -284,6 +283,7 @@ class LocalProvider(SandboxProvider):
             await store.close()
         await self._threads.run(self.host.launcher.close)
         self._instances.unmounts.close()
+        await self._threads.run(self.host.cgroups.close)
         self._threads.close()
 
     async def _perform(

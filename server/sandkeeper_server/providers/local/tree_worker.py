@@ -29,6 +29,9 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
 # Every entry costs at least this, which bounds the inodes that a sandbox can take.
 _ENTRY_BYTES = 4096
+# Where AppArmor denies bubblewrap's children their capabilities, only the owner's own rights pass a mode.
+_REMOVE = 'rm -rf -- "$1" 2>/dev/null || { chmod -R u+rwX -- "$1"; rm -rf -- "$1"; }'
+_LISTABLE = stat.S_IRUSR | stat.S_IXUSR
 
 
 def _open(name: str, flags: int, directory: int) -> int | None:
@@ -41,26 +44,47 @@ def _open(name: str, flags: int, directory: int) -> int | None:
 
 
 def walk(top: str) -> Iterator[os.stat_result]:
-    stack: list[tuple[int, list[str]]] = []
+    stack: list[tuple[int, list[str], ExitStack]] = []
 
-    def enter(directory: int) -> None:
-        stack.append((directory, []))
+    def enter(directory: int, leaving: ExitStack) -> None:
+        leaving.callback(os.close, directory)
+        stack.append((directory, [], leaving.pop_all()))
         with suppress(FileNotFoundError):
             stack[-1][1].extend(set(os.listdir(directory)))
 
     try:
-        enter(os.open(top, _DIRECTORY))
+        enter(os.open(top, _DIRECTORY), ExitStack())
         while stack:
-            directory, names = stack[-1]
+            directory, names, _ = stack[-1]
             if not names:
-                os.close(stack.pop()[0])
+                stack.pop()[2].close()
             elif info := _status(name := names.pop(), directory):
                 yield info
-                if stat.S_ISDIR(info.st_mode) and (child := _open(name, _DIRECTORY, directory)) is not None:
-                    enter(child)
+                if stat.S_ISDIR(info.st_mode):
+                    with ExitStack() as leaving:
+                        if info.st_mode & _LISTABLE != _LISTABLE:
+                            _lend_rights(name, directory, leaving)
+                        if (child := _open(name, _DIRECTORY, directory)) is not None:
+                            enter(child, leaving)
     finally:
-        for directory, _ in stack:
-            os.close(directory)
+        for _, _, leaving in stack:
+            leaving.close()
+
+
+def _lend_rights(name: str, directory: int, until: ExitStack) -> None:
+    """Without capabilities, a directory that its owner may not list could hide any amount."""
+    if (handle := _open(name, os.O_PATH | _DIRECTORY, directory)) is None:
+        return
+    until.callback(os.close, handle)
+    path, mode = f"/proc/self/fd/{handle}", stat.S_IMODE(os.fstat(handle).st_mode)
+
+    def take_back() -> None:
+        if stat.S_IMODE(os.fstat(handle).st_mode) == mode | _LISTABLE:
+            os.chmod(path, mode)
+
+    if not os.access(path, os.R_OK | os.X_OK, effective_ids=True):
+        os.chmod(path, mode | _LISTABLE)
+        until.callback(take_back)
 
 
 def measure(top: str) -> int:
@@ -341,7 +365,7 @@ def main(id_map: str, verb: str, *arguments: str) -> None:
         if verb in ("merge", "flatten"):
             copy(_Layers(arguments[0], arguments[2:], verb == "merge"), arguments[1])
         elif verb == "remove":
-            os.execvp("rm", ["rm", "-rf", "--", *arguments])
+            os.execv("/bin/sh", ["sh", "-c", _REMOVE, "sh", *arguments])
         else:
             print(*map(measure if verb == "measure" else held, arguments))
     except OSError as error:

@@ -27,9 +27,11 @@ def delegating(path, processes="", controllers="cpuset cpu io memory pids"):
     )
 
 
-def discover(tmp_path, membership, mounts=None):
+def discover(tmp_path, membership, mounts=None, **options):
     mounts = mounts or f"30 25 0:26 / {tmp_path}/top rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
-    return Cgroup.for_sandboxes(None, make_group(tmp_path / "proc", cgroup=membership, mountinfo=mounts))
+    return Cgroup.for_sandboxes(
+        None, make_group(tmp_path / "proc", cgroup=membership, mountinfo=mounts), **options
+    )
 
 
 def test_a_server_in_a_delegated_units_subgroup_uses_the_unit(tmp_path):
@@ -97,3 +99,24 @@ def test_version_2_limits_are_written_and_counters_read(tmp_path):
     assert [(box / name).read_text() for name in names] == ["1073741824", "0", "12", "50000 100000", "1"]
     assert (group.memory_bytes(), group.oom_kills(), group.cpu_seconds()) == (3000, 2, 1.5)
     assert (group.entrances, group.shown_inside) == ([box / "cgroup.procs"], {Path("/sys/fs/cgroup"): box})
+
+
+def test_everything_in_a_container_moves_out_of_the_way(tmp_path):
+    top = delegating(tmp_path / "top", "1\n")
+    make_group(top / "server", cgroup_procs="")
+
+    discover(tmp_path, "0::/\n")
+
+    assert (top / "server/cgroup.procs").read_text() == "1"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="an ordinary user can write only to what was delegated")
+def test_a_unit_that_systemd_did_not_delegate_is_left_alone(tmp_path):
+    unit = delegating(tmp_path / "top/unit.service", f"{os.getpid()}\n")
+    make_group(tmp_path / "top", cgroup_controllers="cpu memory pids", cgroup_subtree_control="")
+    own = delegating(tmp_path / "top/sandkeeper")
+
+    found = discover(tmp_path, "0::/unit.service\n", under_systemd=True)
+
+    assert found.directories["memory"] == own
+    assert not (unit / "server").exists()

@@ -92,3 +92,12 @@ def test_the_kernels_settings_pick_the_fix(tmp_path, name, text, fix):
     (tmp_path / name).write_text(text)
 
     assert fix in diagnosis.explain("it failed", Path("/usr/bin/bwrap"), 65531, tmp_path)
+
+
+def test_apparmor_is_given_a_profile_for_the_server_whichever_launcher_failed(tmp_path):
+    (tmp_path / "sys/kernel").mkdir(parents=True)
+    (tmp_path / "sys/kernel/apparmor_restrict_unprivileged_userns").write_text("1\n")
+    profile = "/bin/sandkeeper-server flags=(unconfined) { userns, }' | sudo tee /etc/apparmor.d/sandkeeper"
+
+    assert profile in diagnosis.explain_launcher("it failed", tmp_path)
+    assert profile in diagnosis.explain("it failed", Path("/usr/bin/bwrap"), 65531, tmp_path)
