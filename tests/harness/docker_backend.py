@@ -77,11 +77,11 @@ class PrivateEngine:
         self.process.terminate()
         self.process.wait(PATIENCE)
 
-    def docker(self, *arguments, check=True, stdin=subprocess.DEVNULL):
+    def docker(self, *arguments, check=True, stdin=subprocess.DEVNULL, timeout=3 * PATIENCE):
         """The output of a `docker` command; empty if it failed and `check` is off."""
         env = clean_environment(DOCKER_HOST=self.host, DOCKER_CONFIG=str(self.directory / "cli"))
         done = subprocess.run(
-            ["docker", *arguments], env=env, stdin=stdin, capture_output=True, text=True, timeout=3 * PATIENCE
+            ["docker", *arguments], env=env, stdin=stdin, capture_output=True, text=True, timeout=timeout
         )
         assert done.returncode == 0 or not check, done.stderr
         return done.stdout.strip() if done.returncode == 0 else ""

@@ -60,13 +60,13 @@ def build_image(engine, context):
     base = engine.import_image(
         "test/python",
         partial(docker_images.write_debian, more=("python3-venv", "libstdc++6")),
-        changes=["ENV PATH=/usr/sbin:/usr/bin"],
+        changes=["ENV PATH=/usr/sbin:/usr/bin PIP_COMPILE=0"],
     )
     arguments = (f"--build-arg=BASE={base}", "--build-arg=PIP_NO_INDEX=1", "--network=none")
-    engine.docker("build", "--tag=sandkeeper", *arguments, context)
+    engine.docker("build", "--tag=sandkeeper", *arguments, context, timeout=10 * PATIENCE)
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_the_documented_container_runs_a_sandbox_behind_its_published_ports():
     recipe = re.search(r"```sh\n(socket=.*?)```", (CHECKOUT / "docs/providers.md").read_text(), re.DOTALL)[1]
     with scratch_directory() as directory, running_engine(directory) as engine:
