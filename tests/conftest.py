@@ -117,3 +117,17 @@ def any_box(any_server):
     box = any_server.create()
     yield box
     box.destroy()
+
+
+@pytest.fixture(scope="session")
+def one_id_server():
+    """Its sandboxes' user is the guest's own, and so can read and damage the guest's files."""
+    with scratch_directory() as directory, closing(Server(directory, local_root=False)) as server:
+        yield server.start()
+
+
+@pytest.fixture
+def one_id_box(one_id_server):
+    box = one_id_server.create()
+    yield box
+    box.destroy()

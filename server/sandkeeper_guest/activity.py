@@ -36,6 +36,8 @@ class Activity:
         self.draining = False
         self.holds = 0
         self.followers = 0
+        self.has_worked = False
+        self.before_first_work: Callable[[], None] | None = None
         self._last = monotonic()
 
     @property
@@ -49,6 +51,10 @@ class Activity:
         """Count a moment of activity, or raise `Draining`. Call it before the work has any effect."""
         if self.draining:
             raise Draining
+        if not self.has_worked:
+            self.has_worked = True
+            if self.before_first_work:
+                self.before_first_work()
         self.touch()
 
     def hold(self) -> Hold:

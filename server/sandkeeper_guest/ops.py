@@ -7,11 +7,13 @@ from time import monotonic
 
 from sandkeeper_guest.outbox import NOTICES_OWED
 from sandkeeper_guest.protocol import supervision as ops
+from sandkeeper_guest.protocol.limits import DEFAULT_SESSION
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.sudo import service as sudo
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from sandkeeper_guest.commands.sessions import Sessions
     from sandkeeper_guest.guest import Guest
     from sandkeeper_guest.runtime.links import Call
 
@@ -36,8 +38,7 @@ async def get_status(guest: Guest, call: Call, op: ops.GetStatus) -> ops.GuestSt
 async def wait_ready(guest: Guest, call: Call, op: ops.WaitReady) -> ops.GuestStatus:
     await guest.workload.settled()
     if not guest.activity.draining:
-        # A first command usually follows. What runs it loads while the server is recording the start.
-        loop.call_soon(lambda: _load_sessions(guest))
+        loop.call_soon(lambda: _expect_command(guest))
     return _status(guest)
 
 
@@ -103,13 +104,21 @@ def _status(guest: Guest) -> ops.GuestStatus:
     return status
 
 
-def _load_sessions(guest: Guest) -> None:
+def _expect_command(guest: Guest) -> None:
+    """A first command usually follows a start. Get ready for it while the server is recording the start."""
+    sessions = _load_sessions(guest)
+    # A main command may be changing the files that bash starts with.
+    if not (guest.activity.has_worked or guest.activity.before_first_work or guest.config.main_command):
+        sessions.get(DEFAULT_SESSION).expect_script()
+
+
+def _load_sessions(guest: Guest) -> Sessions:
     """Imports make no garbage, so the collector is paused, and then told to skip what they made."""
     gc.disable()
     try:
         from sandkeeper_guest.commands import ops, sessions  # noqa: F401
 
-        guest.part(sessions.Sessions)
+        return guest.part(sessions.Sessions)
     finally:
         gc.freeze()
         gc.enable()

@@ -52,6 +52,16 @@ class Session:
         self._user = self._user or self._guest.config.find_user(self.record["user"])
         return self._user
 
+    def expect_script(self) -> None:
+        """Not where starting bash would run the user's code. A failure is the first script's to report."""
+        try:
+            user = self.user("")
+            environment, live = self._environment(user), self._live_environment()
+            if "BASH_ENV" not in environment and "BASH_ENV" not in live:
+                self.shell.start_early(user, environment, live)
+        except (CannotStart, GuestError, OSError):
+            pass
+
     def check_room(self) -> None:
         if len(self._queue) >= MAX_QUEUED_COMMANDS:
             message = f"{MAX_QUEUED_COMMANDS} scripts already wait for the session's shell; use more sessions"

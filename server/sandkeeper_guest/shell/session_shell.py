@@ -8,6 +8,7 @@ from __future__ import annotations
 import _signal as signal
 
 from sandkeeper_guest.errors import CannotStart
+from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.descendants import make_tag, tag_environment
 from sandkeeper_guest.shell import shell_text
 from sandkeeper_guest.shell.quoting import change_directory
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from sandkeeper_guest.shell.kept_state import KeptState
     from sandkeeper_guest.shell.shell_state import ShellState
 
+_HEAD_START_SECONDS = 1.0
+
 
 class SessionShell:
     """Its caller must run only one script at a time."""
@@ -34,6 +37,9 @@ class SessionShell:
         self._tag = make_tag(serial, 0)
         self._cwd = cwd
         self._shell: Shell | None = None
+        self._early: Shell | None = None
+        """One that was started before any script asked for it, and that none has taken."""
+        self._early_timer: loop.Timer | None = None
         self._environment: dict[str, str] = {}
         self._live: dict[str, str] = {}
         """The sandbox's secrets and proxy variables, as the bash process has them."""
@@ -62,6 +68,33 @@ class SessionShell:
         restarted, self._restarted = self._restarted, False
         return restarted
 
+    def start_early(self, user: User, environment: dict[str, str], live: dict[str, str]) -> None:
+        """Start bash for a script that is probably on its way.
+
+        Other work could change what bash finds as it starts, so any that comes first ends this one. So does
+        a second with no work, and a sandbox that runs no script then has no shell.
+        """
+        self._begin_afresh(environment, live)
+        self._early = self._spawn(user)
+        self._early_timer = loop.call_later(_HEAD_START_SECONDS, self._end_early)
+        self._guest.activity.before_first_work = self._end_early
+
+    def take_early(self) -> None:
+        """A script has come. Call it before that is admitted as work."""
+        if self._stop_early_timer():
+            self._shell, self._early = self._early, None
+
+    def _end_early(self) -> None:
+        if self._stop_early_timer() and self._early:
+            self._early.process.signal(signal.SIGKILL)
+
+    def _stop_early_timer(self) -> bool:
+        """Whether an early shell was still on offer."""
+        timer, self._early_timer = self._early_timer, None
+        if timer is not None:
+            timer.cancel()
+        return timer is not None
+
     async def idle_shell(
         self, user: User, environment: dict[str, str], live: Callable[[], dict[str, str]]
     ) -> Shell:
@@ -71,9 +104,10 @@ class SessionShell:
             if not shell.ended:
                 return shell
             self._shell, self._restarted = None, True
-        self._environment, self._live = environment, live()
-        self.kept.scoped = []
-        self.kept.keep_off_disk(self._guest.config.secret_env.values())
+        if early := self._early:
+            await early.process.exited  # Its end removes the working files, which the next one will reuse.
+            self._early = None
+        self._begin_afresh(environment, live())
         shell = await self._start(user)
         if shell.ended and not self._guest.activity.draining and shell.process.exited.result() >= 0:
             # Restoring the state made bash exit. Without the state, the session can at least run scripts.
@@ -103,13 +137,25 @@ class SessionShell:
         self.kept.scoped = names
         return lines
 
-    async def _start(self, user: User) -> Shell:
+    def _begin_afresh(self, environment: dict[str, str], live: dict[str, str]) -> None:
+        self._environment, self._live = environment, live
+        self.kept.scoped = []
+        self.kept.keep_off_disk(self._guest.config.secret_env.values())
+
+    def _keep(self, dump: bytes) -> None:
+        if self._early is None:
+            self.kept.take(dump, self._environment, self._live)
+
+    def _spawn(self, user: User) -> Shell:
         state = self.kept.current()
-        shell = Shell(self._directory, user, lambda dump: self.kept.take(dump, self._environment, self._live))
+        shell = Shell(self._directory, user, self._keep)
         restore = change_directory(state.directory or self._cwd) + b"\n" + state.script()
         env = self._environment | self._live | tag_environment(self._tag)
         shell.start(self._guest.processes, env, shell_text.state_file(self._cwd, restore))
-        self._shell = shell
+        return shell
+
+    async def _start(self, user: User) -> Shell:
+        shell = self._shell = self._spawn(user)
         await shell.settle()
         if shell.ended:
             self._shell = None

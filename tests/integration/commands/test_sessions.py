@@ -75,7 +75,8 @@ def test_the_default_session_cannot_be_deleted(box):
         call(box, "DeleteSession", session_id="none")
 
 
-def test_a_deletion_ends_everything_of_the_session_and_nothing_else(box):
+def test_a_deletion_ends_everything_of_the_session_and_nothing_else(one_id_box):
+    box = one_id_box
     box.output("sleep 771 &")
     wait_for(lambda: "sleep 771" in processes(box))
     files = "find /run/sandkeeper /var/lib/sandkeeper -name '*doomed*' -o -type p -name report"
@@ -103,3 +104,19 @@ def test_a_deletion_ends_everything_of_the_session_and_nothing_else(box):
     call(box, "CreateSession", session_id="doomed")
     assert command_ids(box, session_id="doomed") == []
     assert box.output("echo ${v-unset}", session_id="doomed") == "unset\n"
+
+
+def test_a_sandbox_that_runs_no_script_is_left_with_no_shell(box):
+    wait_for(lambda: box.call("GetSandboxUsage").processes == 1)
+
+    assert not box.exec("echo $$").result.shell_restarted
+
+
+def test_the_first_script_starts_in_what_earlier_work_left(server):
+    box = server.create(workdir="/workspace/app")
+
+    box.output(argv=["sh", "-c", "cd /workspace && rmdir app && mkdir app && touch app/new"])
+
+    first = box.exec("ls")
+    assert (first.stdout.text, first.result.shell_restarted) == ("new\n", False)
+    box.destroy()

@@ -63,7 +63,8 @@ def test_a_command_at_a_crash_is_lost_and_not_run_again(box):
     assert box.output("cat runs") == "x\n"
 
 
-def test_all_is_saved_again_if_a_script_deleted_it(box):
+def test_all_is_saved_again_if_a_script_deleted_it(one_id_box):
+    box = one_id_box
     call(box, "CreateSession", session_id="s")
     box.output("v=1", session_id="s", command_id="c")
     wait_for_file(box, "/var/lib/sandkeeper/shells/s.state")
@@ -73,7 +74,8 @@ def test_all_is_saved_again_if_a_script_deleted_it(box):
     assert box.output("echo $v", session_id="s") == "1\n"
 
 
-def test_spoiled_files_do_not_keep_commands_from_running(box):
+def test_spoiled_files_do_not_keep_commands_from_running(one_id_box):
+    box = one_id_box
     box.output("v=1")
     wait_for_file(box, "/var/lib/sandkeeper/shells/default.state")
     spoil = "cd /var/lib/sandkeeper; for f in commands sessions/*; do echo junk >$f; done"
@@ -84,8 +86,8 @@ def test_spoiled_files_do_not_keep_commands_from_running(box):
     assert (response.stdout.text, response.result.shell_restarted) == ("works\n", True)
 
 
-def test_secrets_are_current_and_never_saved(server):
-    box = server.create(secret_env={"OLD": "sandbox-$ecret-1", "KEY": "line-one-1\nline-two-2"})
+def test_secrets_are_current_and_never_saved(one_id_server):
+    box = one_id_server.create(secret_env={"OLD": "sandbox-$ecret-1", "KEY": "line-one-1\nline-two-2"})
     copy = 'c1="x $OLD"; c2=($MINE); c3=$KEY; eval "f(){ echo $MINE; }"; plain=1; echo $OLD $MINE'
     assert box.output(copy, secret_env={"MINE": "command-secret"}) == "sandbox-$ecret-1 command-secret\n"
     box.call("UpdateSandbox", secret_env={"KEY": "new-secret"}, update_mask={"paths": ["secret_env"]})
