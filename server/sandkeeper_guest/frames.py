@@ -121,18 +121,18 @@ class Flow:
     returns credit as its reader takes messages.
     """
 
-    __slots__ = ("_credit", "_taken", "_unreturned", "window")
+    __slots__ = ("_credit", "_taken", "_unreturned", "receive_window", "send_window")
 
     def __init__(self) -> None:
-        self.window = WINDOW
-        """The two sides may agree to use less. A receiver still accepts a whole WINDOW."""
+        self.send_window = self.receive_window = WINDOW
+        """A receiver may ask its sender to use less. It still accepts a whole WINDOW."""
         self._credit = WINDOW
         self._unreturned = 0
         self._taken = 0
 
     @property
     def may_send(self) -> bool:
-        return self._credit > WINDOW - self.window
+        return self._credit > WINDOW - self.send_window
 
     def sent(self, frame: bytes) -> None:
         self._credit -= len(frame) + _MESSAGE_OVERHEAD
@@ -151,7 +151,7 @@ class Flow:
     def taken(self, frame: Frame) -> bytes | None:
         """The CREDIT frame to send, when one is due."""
         self._taken += frame.size + _MESSAGE_OVERHEAD
-        if self._taken < self.window // 4:
+        if self._taken < self.receive_window // 4:
             return None
         amount, self._taken = self._taken, 0
         self._unreturned -= amount

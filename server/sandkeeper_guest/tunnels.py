@@ -85,7 +85,7 @@ async def _carry(
     guest: Guest, call: Call, connection: _socket.socket, on_traffic: Callable[[], None]
 ) -> None:
     descriptor, window = connection.fileno(), guest.allowance.tunnel_window
-    call.narrow_window(window)
+    call.narrow_receive_window(window)
 
     async def inward() -> None:
         try:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from itertools import pairwise
 
 from grpc import StatusCode
 
@@ -79,6 +80,11 @@ def no_event_is_lost(history):
             yield f"journalled {count} times: {fact}"
     for fact in _acknowledged_facts(history) - facts.keys():
         yield f"acknowledged but not journalled: {fact}"
+    for event, following in pairwise([*history.journal, None]):
+        if event.event_type == "sandbox.events_lost" and event.reason != "files_lost":
+            is_last = following and (following.uid, following.event_type) == (event.uid, "sandbox.destroyed")
+            if not (event.reason == "unreachable" and is_last):
+                yield f"a loss that no fault explains: {event.sandbox_id}: {event.reason}"
     lives = defaultdict(str)
     for event in history.journal:
         # A destroy with a short deadline may have no time to collect, and says so. It is no change of state.

@@ -1,7 +1,10 @@
 """More input, output and events than the buffers between a caller and a process can hold."""
 
+import hashlib
 import os
+import random
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -78,6 +81,36 @@ def test_the_sdk_gets_more_input_through_than_the_sandbox_can_hold(server, small
         counts = threads.map(lambda size: int(box.exec("sleep 0.02; wc -c", stdin=bytes(size)).stdout), sizes)
         assert list(counts) == sizes
     assert small_box.get().instance_id == small_box.created.instance_id
+
+
+def test_a_burst_that_a_sandbox_cannot_hold_gets_through_for_a_client_that_does_not_retry(server, small_box):
+    request = pb.ExecRequest(sandbox_id=small_box.id, command={"script": "wc -c", "stdin": bytes(3 * MIB)})
+    calls = [server.sessions.Exec.future(request, timeout=PATIENCE) for _ in range(3)]
+    assert [int(call.result().stdout.text) for call in calls] == [3 * MIB] * 3
+
+
+def test_a_write_with_an_offset_gets_past_the_input_that_waits_for_its_command(server, small_box):
+    start_sleeper(small_box, "full")
+    waiting = [write(small_box, "full", 3 * MIB) for _ in range(2)]
+    assert refusals(waiting, 1) == [("OVERLOADED", "sandbox")]
+    names = {"sandbox_id": small_box.id, "command_id": "reader"}
+    command = {"script": "sha256sum > /tmp/part; mv /tmp/part /tmp/sum"}
+    server.sessions.StartCommand(pb.StartCommandRequest(**names, command=command, open_stdin=True))
+    data = random.Random(1).randbytes(MIB + 5)
+    written = server.sessions.WriteStdin(pb.WriteStdinRequest(**names, data=data, offset=0, close=True))
+    assert written.next_offset == len(data)
+    digest = small_box.output("until [ -e /tmp/sum ]; do sleep 0.05; done; cat /tmp/sum").split()[0]
+    assert digest == hashlib.sha256(data).hexdigest()
+
+
+def test_a_request_that_never_comes_gets_the_servers_own_error(server):
+    never = threading.Event()
+    call = server.channel.stream_unary("/sandkeeper.v1.SessionService/Exec")
+    try:
+        with fails_with("DEADLINE_EXCEEDED"):
+            call(iter(never.wait, True), timeout=3)
+    finally:
+        never.set()
 
 
 def test_bytes_in_flight_are_bounded_for_a_sandbox_and_for_the_server(start_server):

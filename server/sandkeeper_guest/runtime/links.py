@@ -91,8 +91,8 @@ class Call:
             self._flow.sent(frame)
             self._link.write(frame)
 
-    def narrow_window(self, window: int) -> None:
-        self._flow.window = window
+    def narrow_receive_window(self, window: int) -> None:
+        self._flow.receive_window = window
 
     async def writable(self) -> None:
         """Once this returns, the next `send` does not wait."""

@@ -23,12 +23,11 @@ from sandkeeper_server.errors import InvalidArgument, SandkeeperError, StartupEr
 
 _MAX_WAITING_CALLS = 20_000
 _MAX_WAITING_SECONDS = 300
-_UNREAD_BYTES = 256 << 10
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    # How much of a request a client may send before the server reads it. Probing would raise it to megabytes.
+    # Probing would let clients send far more than `request_window`. It is also what enlarges the frames.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", _UNREAD_BYTES),
+    ("grpc.http2.max_frame_size", 1 << 20),
     # Otherwise a second server on the port would silently get half of the connections.
     ("grpc.so_reuseport", 0),
     # By default gRPC cancels calls, with no reason, once a thousand wait to be taken or one has waited 30 s.
@@ -47,7 +46,8 @@ _OPTIONS = (
 class GrpcTransport:
     def __init__(self, listener: Listener) -> None:
         """Takes the address at once, and answers from `start` on. Raises `StartupError`."""
-        self._server = grpc.aio.server(options=_OPTIONS)
+        window = ("grpc.http2.lookahead_bytes", listener.request_window)
+        self._server = grpc.aio.server(options=(*_OPTIONS, window))
         self._health = health.aio.HealthServicer()
         try:
             if listener.tls is None:
@@ -97,15 +97,19 @@ def method_handler(route: Route, runner: RpcRunner, turns: ReadingTurns) -> "grp
             except grpc.aio.InternalError:
                 raise asyncio.CancelledError from None
 
-        request, size = requests, 0
-        if not route.method.client_streaming:
-            request, size = _parse(route, await turns.read(context.peer(), context.read))
+        async def receive(tenant: str) -> tuple[Any, int]:
+            if route.method.client_streaming:
+                return requests, 0
+            # All clients of a Unix socket have one name.
+            peer = "" if (name := context.peer()).startswith("unix") else name
+            return _parse(route, await turns.read(tenant, peer, context.read))
+
         # gRPC reports a missing deadline as None, or as one that is centuries away.
         remaining: float | None = context.time_remaining()
         if remaining is not None and remaining > 1e9:
             remaining = None
         headers = dict(context.invocation_metadata() or ())
-        return await runner.run(route, request, headers, remaining, send, size)
+        return await runner.run(route, receive, headers, remaining, send)
 
     # gRPC keeps this frame after an abort, so the request lives in the other.
     async def serve(requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 import ctypes
 import gc
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -14,7 +14,8 @@ from sandkeeper_server.errors import Reason, SandkeeperError
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.25
-_TURNS, _TURNS_PER_CONNECTION = 16, 8
+_TURNS_PER_TENANT, _TURNS_PER_CONNECTION = 16, 8
+_ASSURED_SHARE = 16
 _TURN_SECONDS = 1
 _RECLAIM_AFTER_BYTES = 16 << 20
 _RECLAIM_DELAY = 2
@@ -24,35 +25,38 @@ class ReadingTurns:
     """Lets only a few requests be read at once, since a request's size is known only when it has been read.
 
     The others wait in their clients, which flow control holds back. A slow sender keeps its connection's
-    turn, but gives up the server's after a moment.
+    turn, but gives up its tenant's after a moment.
     """
 
     def __init__(self) -> None:
-        self._server = asyncio.Semaphore(_TURNS)
+        self._tenants = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_TURNS_PER_TENANT))
         self._connections: dict[str, asyncio.Semaphore] = {}
         self._readers: Counter[str] = Counter()
 
-    async def read(self, peer: str, receive: Callable[[], Awaitable[T]]) -> T:
+    async def read(self, tenant: str, peer: str, receive: Callable[[], Awaitable[T]]) -> T:
+        """`peer` names the connection. It is empty if connections cannot be told apart."""
+        if not peer:
+            return await self._in_turn(self._tenants[tenant], receive)
         if (connection := self._connections.get(peer)) is None:
             connection = self._connections[peer] = asyncio.Semaphore(_TURNS_PER_CONNECTION)
         self._readers[peer] += 1
         try:
             async with connection:
-                return await self._in_turn(receive)
+                return await self._in_turn(self._tenants[tenant], receive)
         finally:
             self._readers[peer] -= 1
             if not self._readers[peer]:
                 del self._readers[peer], self._connections[peer]
 
-    async def _in_turn(self, receive: Callable[[], Awaitable[T]]) -> T:
-        await self._server.acquire()
+    async def _in_turn(self, turns: asyncio.Semaphore, receive: Callable[[], Awaitable[T]]) -> T:
+        await turns.acquire()
         has_turn = True
 
         def give_up_turn() -> None:
             nonlocal has_turn
             if has_turn:
                 has_turn = False
-                self._server.release()
+                turns.release()
 
         timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, give_up_turn)
         try:
@@ -63,12 +67,16 @@ class ReadingTurns:
 
 
 class BytesInFlight:
-    """A request counts until its call ends. Small ones never count, so a kill always gets through."""
+    """A request counts until its call ends. Small ones never count, so a kill always gets through.
+
+    A tenant that holds little is served even when others have filled the server.
+    """
 
     def __init__(self, server_limit: int, sandbox_limit: int) -> None:
         self._server_limit = server_limit
         self._sandbox_limit = sandbox_limit
         self._total = 0
+        self._by_tenant: Counter[str] = Counter()
         self._by_sandbox: Counter[tuple[str, str]] = Counter()
         self._released = asyncio.Event()
         self._reclaimer = _Reclaimer()
@@ -82,10 +90,10 @@ class BytesInFlight:
         key = tenant, sandbox_id
         if sandbox_id and self._by_sandbox[key] + size > self._sandbox_limit:
             raise self._refusal("sandbox", "sandbox_max_bytes_in_flight", size)
-        if self._total + size > self._server_limit:
+        if not self._has_room(tenant, size):
             raise self._refusal("server", "max_bytes_in_flight", size)
         self._by_sandbox[key] += size
-        self._total += size
+        self._take(tenant, size)
         failed = True
         try:
             yield
@@ -94,26 +102,35 @@ class BytesInFlight:
             self._by_sandbox[key] -= size
             if not self._by_sandbox[key]:
                 del self._by_sandbox[key]
-            self._release(size)
+            self._release(tenant, size)
             self._reclaimer.note(size, failed=failed)
 
-    async def paced(self, upload: AsyncIterator[Any]) -> AsyncGenerator[Any]:
+    async def paced(self, tenant: str, upload: AsyncIterator[Any]) -> AsyncGenerator[Any]:
         """An upload cannot be refused half way, so its next message waits until the server has room."""
         async for message in upload:
             size = len(message.data)
-            self._total += size
+            self._take(tenant, size)
             try:
                 yield message
             finally:
-                self._release(size)
+                self._release(tenant, size)
                 self._reclaimer.note(size, failed=False)
             del message
-            while self._total >= self._server_limit:
+            while not self._has_room(tenant, 1):
                 self._released.clear()
                 await self._released.wait()
 
-    def _release(self, size: int) -> None:
+    def _has_room(self, tenant: str, size: int) -> bool:
+        limit = self._server_limit
+        return self._total + size <= limit or self._by_tenant[tenant] < limit // _ASSURED_SHARE
+
+    def _take(self, tenant: str, size: int) -> None:
+        self._total += size
+        self._by_tenant[tenant] += size
+
+    def _release(self, tenant: str, size: int) -> None:
         self._total -= size
+        self._by_tenant[tenant] -= size
         self._released.set()
 
     def _refusal(self, scope: str, setting: str, size: int) -> SandkeeperError:

@@ -14,10 +14,10 @@ from cryptography.hazmat.primitives.serialization import (
     PrivateFormat,
     load_pem_private_key,
 )
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from sandkeeper_server.errors import StartupError
-from sandkeeper_server.units import SettingsGroup
+from sandkeeper_server.units import Bytes, SettingsGroup
 
 _UNIX = "unix:"
 
@@ -31,6 +31,8 @@ class ListenerSettings(SettingsGroup):
     """The PEM private key of the certificate, not encrypted."""
     allow_insecure: bool = False
     """Listen beyond loopback without TLS or API keys. Whoever can connect can then run code."""
+    request_window: Bytes = Field(default=Bytes(1 << 20), ge=64 << 10, le=64 << 20)
+    """How much of a request or upload may arrive before it is read. Raise it for distant clients."""
 
     @field_validator("listen")
     @classmethod
@@ -56,6 +58,7 @@ class Listener:
     def __init__(self, settings: ListenerSettings, *, has_keys: bool) -> None:
         self.address = address = settings.listen
         self.has_keys = has_keys
+        self.request_window = int(settings.request_window)
         self.tls = _read_tls(settings.tls_certificate_file, settings.tls_key_file)
         self.socket_path = address.removeprefix(_UNIX).removeprefix("//") if address.startswith(_UNIX) else ""
         self.host = address.rpartition(":")[0]

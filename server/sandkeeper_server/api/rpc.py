@@ -79,6 +79,8 @@ class Route:
 
 
 Identify = Callable[[str | None, Deadline], Awaitable[Identity]]
+Receive = Callable[[str], Awaitable[tuple[Any, int]]]
+"""Reads a tenant's request, and gives it with its size. For an upload it gives an async iterator."""
 Send = Callable[[Message], Awaitable[None]]
 
 
@@ -93,16 +95,15 @@ class RpcRunner:
     async def run(
         self,
         route: Route,
-        request: Any,
+        receive: Receive,
         headers: Mapping[str, Any],
         time_remaining: float | None,
         send: Send,
-        request_bytes: int = 0,
     ) -> Any:
         """Returns the response, or passes a stream's responses to `send`. Raises only `SandkeeperError`.
 
-        `request` is an async iterator for an upload, and `headers` have lower-case names. When the client
-        leaves, the transport cancels the task, or raises `CancelledError` from `send`.
+        `headers` have lower-case names. When the client leaves, the transport cancels the task, or raises
+        `CancelledError` from `send`.
         """
         call = Call(time_remaining, self._settings.default_deadline)
         with rpc_span(route.name, headers.get("traceparent"), call.open_ended.remaining()):
@@ -110,11 +111,7 @@ class RpcRunner:
                 call.identity = await self._identify(headers.get("authorization"), call.deadline)
                 if route.writes and call.identity.read_only:
                     raise SandkeeperError(Reason.READ_ONLY_KEY, "use a key with the role 'full'")
-                if route.method.client_streaming:
-                    async with aclosing(self._in_flight.paced(request)) as upload:
-                        return await self._handle(route, upload, call, send)
-                with self._in_flight.admit(call.tenant, getattr(request, "sandbox_id", ""), request_bytes):
-                    return await self._handle(route, request, call, send)
+                return await self._handle(route, receive, call, send)
             except Exception as error:
                 raise as_public_error(error) from None
 
@@ -127,7 +124,7 @@ class RpcRunner:
     def refuse_new_calls(self) -> None:
         self._closed = True
 
-    async def _handle(self, route: Route, request: Any, call: Call, send: Send) -> Any:
+    async def _handle(self, route: Route, receive: Receive, call: Call, send: Send) -> Any:
         if self._closed:
             raise ShuttingDown()
         task = asyncio.current_task()
@@ -135,9 +132,14 @@ class RpcRunner:
         self._calls[call] = task
         try:
             async with call.backstop.phase("queueing", traced=False):
-                if route.method.server_streaming:
-                    return await self._stream(route, request, call, send)
-                return await route.handler(request, call)
+                request, size = await receive(call.tenant)
+                if route.method.client_streaming:
+                    async with aclosing(self._in_flight.paced(call.tenant, request)) as upload:
+                        return await route.handler(upload, call)
+                with self._in_flight.admit(call.tenant, getattr(request, "sandbox_id", ""), size):
+                    if route.method.server_streaming:
+                        return await self._stream(route, request, call, send)
+                    return await route.handler(request, call)
         except asyncio.CancelledError:
             if call.interruption is None or task.uncancel():
                 raise

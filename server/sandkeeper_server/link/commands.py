@@ -11,11 +11,13 @@ from sandkeeper_guest.protocol import commands as ops
 from sandkeeper_guest.protocol import limits
 from sandkeeper_guest.protocol.commands import CommandRecord, CommandResult, Completion, SessionRecord
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import DeadlineExceeded
+from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
 from sandkeeper_server.link.link import Link, Stream
 from sandkeeper_server.link.replies import LinkLost, Message, parse_reply
 
 N = TypeVar("N", bound=ops.NewCommand[Any])
+
+_SMALL_WRITE_BYTES = 16 * limits.KIB
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -170,6 +172,21 @@ class Commands:
 
     async def write_stdin(self, command_id: str, data: bytes, offset: int | None, close: bool) -> int:
         """Returns how many bytes the command has taken in all."""
+        try:
+            return await self._write_stdin(command_id, data, offset, close)
+        except SandkeeperError as error:
+            # Without an offset, another caller's bytes could come between the parts.
+            if error.reason is not Reason.OVERLOADED or offset is None or len(data) <= _SMALL_WRITE_BYTES:
+                raise
+        # What fills the guest may be waiting for this very command, and small writes to it get through.
+        for start in range(0, len(data), _SMALL_WRITE_BYTES):
+            end = start + _SMALL_WRITE_BYTES
+            taken = await self._write_stdin(
+                command_id, data[start:end], offset + start, close and end >= len(data)
+            )
+        return taken
+
+    async def _write_stdin(self, command_id: str, data: bytes, offset: int | None, close: bool) -> int:
         op = ops.WriteStdin(id=command_id, offset=offset, close=close)
         return (await self._link.call(op, self._deadline, body=data)).offset
 

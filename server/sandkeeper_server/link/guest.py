@@ -133,7 +133,11 @@ class Guest:
         """Batches of notices in rising order, until the link is lost. Each stays until it is acknowledged."""
         with self.link.open(ops.ReadOutbox(after=after, follow=True), Deadline.after(math.inf)) as stream:
             while message := await stream.receive():
-                if batch := list(notices(message.body, after)):
+                # The guest sends each notice at once. All that came during the last commit share the next.
+                batch: list[Notice] = []
+                for part in (message, *stream.receive_waiting()):
+                    batch += notices(part.body, batch[-1].position if batch else after)
+                if batch:
                     after = batch[-1].position
                     yield batch
         raise LinkLost("the guest ended its outbox")

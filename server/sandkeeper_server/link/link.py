@@ -265,6 +265,10 @@ class Stream(Generic[R]):
             return None
         return self._take()
 
+    def receive_waiting(self) -> list[Message]:
+        """The messages that have arrived and are unread."""
+        return [self._take() for _ in range(len(self._inbox))]
+
     async def accepted(self) -> Message:
         """The first message, by which an op says that it has begun. On failure the stream is closed."""
         try:
@@ -308,8 +312,8 @@ class Stream(Generic[R]):
         self._flow.sent(frame)
         self._link._post(self._number, frame)
 
-    def narrow_window(self, window: int) -> None:
-        self._flow.window = window
+    def narrow_send_window(self, window: int) -> None:
+        self._flow.send_window = window
 
     def finish_sending(self) -> None:
         if self._last is None:

@@ -27,7 +27,7 @@ class Tunnel:
         except LinkLost:
             stream.close()
             raise
-        stream.narrow_window(window)
+        stream.narrow_send_window(window)
         return cls(stream, window)
 
     async def read(self) -> bytes:

@@ -46,7 +46,8 @@ async def test_a_stream_runs_with_no_transport_and_keeps_its_faults_private():
         raise KeyError("hunter2")
 
     runner = RpcRunner(CallSettings(keep_alive_interval=0.01), mock.AsyncMock(return_value=Identity("acme")))
+    route = Route(METHODS["ReadFileRequest", "ReadFileResponse"], handler)
     with pytest.raises(SandkeeperError) as caught:
-        await runner.run(Route(METHODS["ReadFileRequest", "ReadFileResponse"], handler), None, {}, None, send)
+        await runner.run(route, mock.AsyncMock(return_value=(None, 0)), {}, None, send)
     assert (sent[0].HasField("keep_alive"), sent[-1].data) == (True, b"acme")
     assert (caught.value.reason, "hunter2" in caught.value.message) == (Reason.INTERNAL, False)

@@ -104,3 +104,11 @@ def test_a_sender_within_its_credit_is_never_refused_and_never_starved(steps):
     while unread:
         take()
     assert sender.may_send
+
+
+def test_a_narrow_receive_window_does_not_hold_back_sending():
+    """A released server knows nothing of it, and returns credit only after a quarter of the usual window."""
+    flow = frames.Flow()
+    flow.receive_window = 8192
+    flow.sent(bytes(frames.WINDOW // 4))
+    assert flow.may_send

@@ -119,3 +119,13 @@ async def test_only_a_real_gap_in_the_notices_is_reported(world):
     del instance.outbox[1]
     await sleep(1)
     assert world.events()[2:] == ["session.created", "events_lost dropped", "session.created"]
+
+
+@pytest.mark.parametrize("milliseconds", range(0, 30, 2))
+@simulated
+async def test_a_destroy_that_meets_the_end_of_a_start_reports_no_loss(world, milliseconds):
+    creating = asyncio.ensure_future(world.create())
+    await sleep(milliseconds / 1000)
+    await world.call("destroy")
+    await asyncio.gather(creating, return_exceptions=True)
+    assert LOST not in world.events()

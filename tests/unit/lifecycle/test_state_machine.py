@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
+from itertools import pairwise
 from unittest import mock
 
 from hypothesis import settings
@@ -215,6 +216,11 @@ class Lifecycle(RuleBasedStateMachine):
             if event.event_type.startswith("sandbox.") and event.event_type != "sandbox.events_lost":
                 events[event.uid].append(event.event_type)
         assert events == self.expected_events
+        for loss, following in pairwise(world.journal()):
+            if loss.event_type == "sandbox.events_lost":
+                assert loss.reason != "dropped"
+                if loss.reason == "unreachable":
+                    assert (following.uid, following.event_type) == (loss.uid, "sandbox.destroyed")
 
 
 TestLifecycle = Lifecycle.TestCase

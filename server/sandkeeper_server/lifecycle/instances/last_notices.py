@@ -25,6 +25,7 @@ from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.lifecycle.rules import changes
 from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.link.guest import Guest, GuestConfig
+from sandkeeper_server.link.replies import LinkLost
 from sandkeeper_server.providers.contract import SandboxProvider
 from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.store.cleanups import Cleanup, Kind
@@ -57,6 +58,15 @@ class LastNotices:
             reason = why(record, ctx.now)
             return changes.destroy(record, ctx, reason, collected=collected) if reason else None
 
+        def destroy_if_no_notices(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
+            return None if changes.may_have_notices(record) else destroy(record, ctx)
+
+        # This is decided on the locked row, since a start may be just finishing.
+        instance = self._instances.get(uid)
+        if instance is None or not changes.may_have_notices(instance.record):
+            record = await self._ledger.change(uid, destroy_if_no_notices)
+            if record is None or not changes.may_have_notices(record):
+                return
         async with AsyncExitStack() as stack:
             try:
                 await stack.enter_async_context(self._removals.holding(uid, deadline))
@@ -93,10 +103,13 @@ class LastNotices:
         return provider is not None and await self._read_files(record, provider, deadline)
 
     async def _ask_guest(self, instance: ActiveInstance, deadline: Deadline) -> bool:
-        deadline = deadline.within(_GUEST_SECONDS)
-        with suppress(SandkeeperError):
-            guest = await instance.link.reach(deadline)
-            await guest.drain(None, deadline)
+        try:
+            guest = await instance.link.reach(deadline.within(_GUEST_SECONDS))
+            await guest.drain(None, deadline.within(_GUEST_SECONDS))
+        except SandkeeperError:
+            return False
+        # From here the store may be what is slow, which is no reason to kill the guest.
+        with suppress(LinkLost):
             await self._outbox.collect(instance.record, guest, deadline)
             return True
         return False

@@ -4,6 +4,7 @@ A notice is acknowledged only after its commit, and the record holds the positio
 An instance numbers its notices from 1, so a gap shows that some are lost, and becomes an event.
 """
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -31,6 +32,8 @@ _EVENT_TYPES = {
     NoticeKind.COMMAND_FINISHED: EventType.COMMAND_FINISHED,
 }
 _PER_COMMIT = 500
+_GATHERING_SECONDS = 0.05
+"""After a commit. A busy sandbox's notices then share the next one, which costs far more than a notice."""
 
 
 class _Subject(Reply):
@@ -51,6 +54,7 @@ class Outbox:
                 if any(notice.kind not in _EVENT_TYPES for notice in batch):
                     instance.recheck.set()
                 await guest.acknowledge(batch[-1].position, Deadline.after(STORE_SECONDS))
+                await asyncio.sleep(_GATHERING_SECONDS)
 
     async def collect(self, record: SandboxRecord, guest: Guest, deadline: Deadline) -> None:
         """Until none is left, since work that is under way can end during a commit."""

@@ -26,6 +26,8 @@ from sandkeeper_server.store.records import Failure, SandboxRecord, State
 
 T = TypeVar("T")
 
+_ROOM_SECONDS = 5
+
 
 @dataclass
 class Access:
@@ -52,7 +54,7 @@ class Access:
         if_instance_id: str = "",
         if_uid: str = "",
     ) -> T:
-        """Wakes the sandbox if need be. `work` is called again if it raises `GuestDraining`.
+        """Wakes the sandbox if need be. `work` is called again if it raises `GuestDraining` or OVERLOADED.
 
         For a running sandbox that this server has a link to, this touches no database.
         """
@@ -67,7 +69,7 @@ class Access:
         ):
             self._claims.mark_wanted(instance.record.uid)
             with suppress(GuestDraining):
-                return await work(guest)
+                return await _when_guest_has_room(work, guest, deadline)
 
         record = await self.use(tenant, sandbox_id, deadline, if_uid)
         pauses, last_error = backoff(0.01, 1), None
@@ -83,7 +85,7 @@ class Access:
                     last_error = error
                 else:
                     with suppress(GuestDraining):
-                        return await work(guest)
+                        return await _when_guest_has_room(work, guest, deadline)
                 # It is unreachable, dead or stopping, and its record does not say so yet.
                 instance.recheck.set()
             await asyncio.sleep(min(next(pauses), deadline.remaining()))
@@ -187,3 +189,19 @@ def _require_instance(record: SandboxRecord, if_instance_id: str) -> None:
             f"that instance of sandbox '{record.sandbox_id}' has ended; {now}",
             metadata={"instance_id": record.instance_id},
         )
+
+
+async def _when_guest_has_room(work: Callable[[Guest], Awaitable[T]], guest: Guest, deadline: Deadline) -> T:
+    """A burst that is too much for a small sandbox waits here, since not every client sends it again."""
+    patience = None
+    for pause in backoff(0.02, 0.5):
+        try:
+            return await work(guest)
+        except SandkeeperError as error:
+            if error.reason is not Reason.OVERLOADED:
+                raise
+            patience = patience or deadline.within(_ROOM_SECONDS)
+            if patience.remaining() <= pause:
+                raise
+        await asyncio.sleep(pause)
+    raise AssertionError("the pauses never end")

@@ -143,6 +143,7 @@ def request_start(
 ) -> Change | None:
     """Raises if the sandbox may not start."""
     asked = reason is EventReason.REQUESTED
+    lost: tuple[NewEvent, ...] = ()
     match decisions.decide_spawn(
         record, ctx.settings, ctx.now, allow_rollback=allow_rollback, look_again=look_again or asked
     ):
@@ -164,9 +165,11 @@ def request_start(
             )
         case Spawn.ROLL_BACK:
             base = decisions.older_files(record, ctx.now)
-            record, reason = replace(record, files=Files.BASE, base=base), EventReason.FILES_LOST
+            reason = EventReason.FILES_LOST
+            lost = (events_lost(record, ctx, reason),) if record.notices_left else ()
+            record = replace(record, files=Files.BASE, base=base, notices_left=False)
     record = replace(next_instance(record), failure=None, restart_time=None)
-    return move(record, ctx, Trigger.START, reason)
+    return replace(move(record, ctx, Trigger.START, reason), events=lost)
 
 
 def files_lost(record: SandboxRecord, now: float) -> SandkeeperError:
@@ -190,11 +193,8 @@ def next_instance(record: SandboxRecord) -> SandboxRecord:
 def finish_start(
     record: SandboxRecord, ctx: ChangeContext, info: InstanceInfo, *, keeps_files: bool
 ) -> Change:
-    rolled_back = record.notices_left and record.reason == EventReason.FILES_LOST
-    lost = (events_lost(record, ctx, EventReason.FILES_LOST),) if rolled_back else ()
     record = replace(
         record,
-        notices_left=record.notices_left and not rolled_back,
         outbox_is_gapless=record.outbox_is_gapless or record.generation == 1,
         pid=info.pid,
         lifetime_end=info.lifetime_end,
@@ -204,8 +204,7 @@ def finish_start(
         files=Files.PROVIDER,
         base=None if keeps_files else record.base,
     )
-    change = move(record, ctx, Trigger.READY, record.reason)
-    return replace(change, events=lost + change.events)
+    return move(record, ctx, Trigger.READY, record.reason)
 
 
 def fail_start(
@@ -315,7 +314,8 @@ def destroy(record: SandboxRecord, ctx: ChangeContext, reason: EventReason, *, c
     uncertain = record.state is State.STARTING or (record.stop is not None and record.stop.while_starting)
     events = [event(record, ctx, EventType.SANDBOX_DESTROYED, reason)]
     if not collected and may_have_notices(record):
-        events.insert(0, events_lost(record, ctx, EventReason.UNREACHABLE))
+        why = EventReason.FILES_LOST if decisions.files_missing(record) else EventReason.UNREACHABLE
+        events.insert(0, events_lost(record, ctx, why))
     return Change(None, tuple(events), (cleanup(record, ctx, Kind.SANDBOX, uncertain=uncertain),))
 
 
