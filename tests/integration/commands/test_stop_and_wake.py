@@ -99,7 +99,8 @@ def test_secrets_are_current_and_never_saved(one_id_server):
     box.destroy()
 
 
-def test_a_secret_is_not_saved_as_a_directory_a_start_error_or_the_start_of_a_cut_output(box):
+def test_a_secret_is_not_saved_as_a_directory_a_start_error_or_the_start_of_a_cut_output(one_id_box):
+    box = one_id_box
     secret = {"secret_env": {"S": "cut-here-command-secret"}}
     box.output(f"printf %s%{16 * 1024 - len('command-secret')}s $S; mkdir $S; cd $S", **secret)
     assert "[redacted]" in box.exec(argv=["cut-here-command-secret"], **secret).result.start_error
