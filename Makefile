@@ -21,9 +21,9 @@ run: $(UV) bubblewrap ## Serve on 127.0.0.1:50051; ARGS="--listen ..." passes fl
 	@$(UV) sync --quiet --frozen --inexact --no-dev
 	@exec $(BIN)/sandkeeper-server $(ARGS)
 
-test: environment bubblewrap $(if $(shell command -v npm),$(NODE_MODULES)) ## Run the tests; ARGS="-k ..." goes to pytest
+test: environment bubblewrap $(if $(shell command -v npm),$(NODE_MODULES)) ## Run the tests; ARGS goes to pytest, and ARGS=--everything adds the slow ones
 	@! command -v go >/dev/null || go -C clients/go mod download
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile $(ARGS)
 
 test-hosts: environment ## Test cgroup v2 and systemd in a virtual machine (needs root on Debian 12)
 	$(BIN)/python -m tests.hosts $(UV) $(ARGS)

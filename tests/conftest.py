@@ -29,6 +29,20 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--everything", action="store_true", help="also run the slow tests, and every variant")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--everything"):
+        config.hook.pytest_deselected(items=[item for item in items if _is_extra(item)])
+        items[:] = [item for item in items if not _is_extra(item)]
+
+
+def _is_extra(item):
+    """Whether it is slow, or repeats a test on another kind of local server."""
+    variants = {"local_image", "ranged", "bubblewrap"} | ({"ordinary"} if os.geteuid() == 0 else set())
+    parameters = item.name.partition("[")[2].rstrip("]").split("-")
+    return item.get_closest_marker("slow") is not None or not variants.isdisjoint(parameters)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -36,7 +36,7 @@ cd {installed}/checkout
 export PATH="$PATH:{installed}/bin"
 ../bin/python -m pytest tests/hosts --override-ini=addopts= --import-mode=importlib \\
     --disable-plugin-autoload -p timeout -p asyncio \\
-    --timeout=900 --no-skips --color=no --tb=short -v {options} >/dev/ttyS1 2>&1
+    --timeout=900 --everything --no-skips --color=no --tb=short -v {options} >/dev/ttyS1 2>&1
 echo $? >/dev/ttyS2
 """
 

@@ -183,6 +183,7 @@ def test_the_contract_suite_passes_as_an_ordinary_user(python):
         temporary.chmod(0o1777)
         options = [
             "-q",
+            "--everything",
             "-k",
             "local",
             "--no-skips",

@@ -17,7 +17,10 @@ DEBS = Path(__file__).parents[3] / ".tools/debs"
 PUBLIC = {"mode": "NETWORK_MODE_PUBLIC"}
 APT = "sudo apt-get -y -qq --no-install-recommends"
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="it needs root to give a server many ids")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.geteuid() != 0, reason="it needs root to give a server many ids"),
+]
 
 
 @pytest.fixture(scope="module", params=["root", "ranged"])

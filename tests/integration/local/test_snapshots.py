@@ -72,7 +72,7 @@ def test_an_inherited_directory_is_renamed_in_one_step_where_the_host_allows(cre
 
     renamed = fork(source).exec('python3 -c \'import os; os.rename("package", "/tmp/package")\'')
 
-    if user == "root" or not capabilities_of(host_server).copy_on_write_forks:
+    if user.startswith("root") or not capabilities_of(host_server).copy_on_write_forks:
         assert renamed.result.exit_code == 0
     else:
         assert "Invalid cross-device link" in renamed.stderr.text

@@ -16,6 +16,8 @@ from tests.harness.site import Site
 from tests.integration.local.conftest import server_run_by
 from tests.integration.local.test_machine import WHEEL, WHEEL_NAME, archive, require
 
+pytestmark = pytest.mark.slow
+
 ADDRESS = "127.0.0.2"
 # Java and Go never send a loopback address to a proxy. They take this for a name, and the server does not.
 NAME = "0x7f000002"

@@ -4,6 +4,8 @@ from sandkeeper.v1 import command_pb2, sandbox_service_pb2
 from tests.harness.server import fails_with
 from tests.harness.waiting import PATIENCE, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("link", ["auto", "exec"])
 def test_a_sandbox_survives_its_server_a_stop_and_a_fork_and_leaves_nothing(backend_of, start_server, link):

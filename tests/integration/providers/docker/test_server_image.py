@@ -22,6 +22,8 @@ from tests.harness.waiting import PATIENCE, wait_for
 CHECKOUT = Path(__file__).parents[4]
 THROUGH_THE_PORTS = """
 import http.client, sys, urllib.parse, sandkeeper
+
+pytestmark = pytest.mark.slow
 site = ["sh", "-c", "echo served >index.html; exec httpd -f -p 8000"]
 ready = sandkeeper.HealthCheck(tcp_port=8000)
 spec = {"image": sys.argv[1], "main_command": site, "health_check": ready}
