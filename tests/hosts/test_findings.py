@@ -13,10 +13,12 @@ with Client.local() as client, client.sandbox() as box:
     print(box.exec("cat /sys/fs/cgroup/memory.max").stdout)
 """
 # As an engine leaves a privileged container: in a cgroup namespace, with no systemd, beside another process.
+# The process that makes the PID namespace stays outside the cgroup, as an engine's does.
 IN_A_CONTAINER = """
-mkdir /sys/fs/cgroup/container && echo 0 >/sys/fs/cgroup/container/cgroup.procs
+mkdir /sys/fs/cgroup/container
 echo +memory +pids +cpu >/sys/fs/cgroup/cgroup.subtree_control
-exec unshare --cgroup --mount --pid --fork --mount-proc sh -ec '
+join='echo 0 >/sys/fs/cgroup/container/cgroup.procs; exec "$@"'
+exec unshare --pid --fork sh -ec "$join" sh unshare --cgroup --mount --mount-proc sh -ec '
     mount -t tmpfs tmpfs /run && umount /sys/fs/cgroup && mount -t cgroup2 cgroup2 /sys/fs/cgroup
     sleep 1000 & "$@"' sh "$@"
 """
