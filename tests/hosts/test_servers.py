@@ -53,7 +53,9 @@ def image():
 
 
 def scopes():
-    return list(CGROUPS.glob("**/sandkeeper.slice/sandkeeper-*.scope"))
+    """Unlike a glob, a walk passes over the groups that systemd removes meanwhile."""
+    groups = (Path(directory) for directory, _, _ in os.walk(CGROUPS))
+    return [group for group in groups if group.match("sandkeeper.slice/sandkeeper-*.scope")]
 
 
 def cgroup_of(box):
