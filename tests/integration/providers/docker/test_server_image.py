@@ -22,8 +22,6 @@ from tests.harness.waiting import PATIENCE, wait_for
 CHECKOUT = Path(__file__).parents[4]
 THROUGH_THE_PORTS = """
 import http.client, sys, urllib.parse, sandkeeper
-
-pytestmark = pytest.mark.slow
 site = ["sh", "-c", "echo served >index.html; exec httpd -f -p 8000"]
 ready = sandkeeper.HealthCheck(tcp_port=8000)
 spec = {"image": sys.argv[1], "main_command": site, "health_check": ready}
@@ -68,6 +66,7 @@ def build_image(engine, context):
     engine.docker("build", "--tag=sandkeeper", *arguments, context, timeout=10 * PATIENCE)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_documented_container_runs_a_sandbox_behind_its_published_ports():
     recipe = re.search(r"```sh\n(socket=.*?)```", (CHECKOUT / "docs/providers.md").read_text(), re.DOTALL)[1]
