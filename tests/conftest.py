@@ -33,14 +33,14 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--everything"):
+    if not (config.getoption("--everything") or config.getoption("keyword")):
         config.hook.pytest_deselected(items=[item for item in items if _is_extra(item)])
         items[:] = [item for item in items if not _is_extra(item)]
 
 
 def _is_extra(item):
-    """Whether it is slow, or repeats a test on another kind of local server."""
-    variants = {"local_image", "ranged", "bubblewrap"} | ({"ordinary"} if os.geteuid() == 0 else set())
+    """Whether it is slow, or repeats a test on another provider or level of host."""
+    variants = {*PROVIDERS[1:], "ranged", "bubblewrap"} | ({"ordinary"} if os.geteuid() == 0 else set())
     parameters = item.name.partition("[")[2].rstrip("]").split("-")
     return item.get_closest_marker("slow") is not None or not variants.isdisjoint(parameters)
 
