@@ -13,6 +13,7 @@ from tests.benchmarks import (
     pulls,
     report,
     scale,
+    starts,
     throughput,
 )
 from tests.benchmarks.measuring import machine
@@ -22,12 +23,12 @@ BENCHMARKS = {
     for benchmark in (
         latency.commands,
         code.cells,
-        latency.starts,
-        latency.images,
+        starts.starts,
+        starts.images,
         pulls.pulls,
         builds.builds,
         harbor.harbor,
-        latency.forks,
+        starts.forks,
         forks.branching,
         throughput.streams,
         density.idle,
