@@ -22,7 +22,7 @@ endif
 # Without cached bytecode, each start of the server takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test test-hosts lint generate generate-python bench soak harnesses environment bubblewrap
+.PHONY: help run test test-hosts lint generate generate-python bench soak harnesses frameworks lint-frameworks environment bubblewrap
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -68,6 +68,14 @@ soak: environment bubblewrap ## Run the long fault workload and check the three 
 harnesses: $(UV) ## Install Harbor and mini-swe-agent for their tests and benchmark (needs Python 3.12)
 	UV_PROJECT_ENVIRONMENT=.venv-harnesses $(UV) sync --quiet --frozen --no-dev --python '$(or $(PYTHON),>=3.12)' \
 		--extra harbor --extra mini-swe-agent
+
+frameworks: $(UV) ## Install deepagents, Pydantic AI and the OpenAI Agents SDK for their tests
+	for group in frameworks deepagents-suite; do \
+		UV_PROJECT_ENVIRONMENT=.venv-$$group $(UV) sync --quiet --frozen --no-dev --group $$group || exit; done
+
+lint-frameworks: frameworks ## Check the types of those three adapters against the frameworks' own
+	.venv-frameworks/bin/mypy --cache-dir=.venv-frameworks/mypy-cache --follow-imports=silent \
+		$(addprefix --module=sandkeeper.adapters.,deepagents pydantic_ai openai_agents openai_agents.session openai_agents.processes)
 
 environment: $(UV)
 	@$(UV) sync --quiet --frozen
