@@ -15,11 +15,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness.programs import CLIENTS, run
 from tests.harness.server import clean_environment
 from tests.harness.waiting import PATIENCE, wait_for
 from tests.integration.http.conftest import ALLOWED_ORIGIN, http_address, reason_of
 from tests.integration.test_grpcurl_cookbook import output_of
-from tests.integration.test_language_clients import CLIENTS, run
 
 HERE = Path(__file__).parent
 INFO = "/sandkeeper.v1.SandboxService/GetServerInfo"

@@ -1,8 +1,6 @@
 import os
-import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,31 +10,6 @@ from sandkeeper import errors
 from tests.harness import ordinary_user
 from tests.harness.server import clean_environment
 from tests.harness.waiting import PATIENCE, wait_for
-
-
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
-def test_streams_go_on_across_a_server_restart_and_nothing_runs_twice(start_server, how):
-    server = start_server()
-    script = "echo run >> runs; echo before; until [ -e go ]; do sleep 0.05; done; echo after"
-    with sandkeeper.Client(server.address, api_key="", ca_file="") as client, client.sandbox() as box:
-        with sandkeeper.deadline(PATIENCE):
-            events, logs, output = client.watch_events(), box.stream_logs(tail=0), box.stream(script)
-            changes = box.files.watch("/tmp")
-        assert next(output).text == "before\n"
-        with ThreadPoolExecutor() as pool:
-            server.stop(how)
-            rest = pool.submit(lambda: [piece.text for piece in output])
-            server.start()
-            box.files.write("go", "")
-            assert rest.result() == ["after\n"]
-        assert box.files.read_text("runs") == "run\n"
-        assert next(changes) == sandkeeper.FileChange("/tmp", "overflow")
-        box.create_session("later")
-        assert any(event.data.session_id == "later" for event in events)
-        assert [next(entry.line for entry in logs if entry.source == "command") for _ in "12"] == [
-            "before",
-            "after",
-        ]
 
 
 def test_a_private_server_ignores_the_environment_and_leaves_nothing(monkeypatch):

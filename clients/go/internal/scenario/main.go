@@ -1,4 +1,5 @@
-// Scenario is run by tests/integration/test_language_clients.py, which restarts the server when asked on stdout.
+// Scenario is run by tests/integration/sdks/test_released_programs.py, which restarts the server when
+// asked on stdout. It uses only what the first release exported.
 package main
 
 import (

@@ -1,22 +1,16 @@
-"""The TypeScript and Go clients, each against a real server with TLS and a key."""
+"""Programs for the first release's TypeScript and Go clients, against a real server with TLS and a key."""
 
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.harness import go
+from tests.harness.programs import CLIENTS, run
 from tests.harness.server import clean_environment
 
-CLIENTS = Path(__file__).parents[2] / "clients"
 pytestmark = pytest.mark.timeout(600)
-
-
-def run(*command, cwd=None, env=None):
-    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def build_typescript(directory):
@@ -35,12 +29,8 @@ def build_typescript(directory):
     return [["node", shutil.copy(program, directory / f"{program.stem}.mjs")] for program in programs]
 
 
-def build_go(directory):
-    if not shutil.which("go"):
-        pytest.skip("the Go client needs Go")
-    build = ("go", "build", "-buildvcs=false", "-o", directory, "./examples/hello", "./internal/scenario")
-    run(*build, cwd=CLIENTS / "go", env=clean_environment(GOPROXY="off"))
-    return [[directory / "hello"], [directory / "scenario"]]
+def build_go(_):
+    return [go.program("examples/hello"), go.program("internal/scenario")]
 
 
 @pytest.fixture(scope="module", params=[build_typescript, build_go], ids=["typescript", "go"])
