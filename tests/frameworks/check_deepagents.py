@@ -69,7 +69,9 @@ def test_a_flood_of_output_is_cut_to_its_end(backend):
     assert (len(result.output), result.output[-4:], result.truncated) == (4 * 1024 * 1024, "end\n", True)
 
 
-@pytest.mark.parametrize("command", ["echo \0", "echo \ud800", "#" * 200_000], ids=["NUL", "surrogate", "long"])
+@pytest.mark.parametrize(
+    "command", ["echo \0", "echo \ud800", "#" * 200_000], ids=["NUL", "surrogate", "long"]
+)
 async def test_the_model_is_told_of_a_command_that_cannot_run(backend, command):
     for result in (backend.execute(command), await backend.aexecute(command)):
         assert result.exit_code not in (0, None)

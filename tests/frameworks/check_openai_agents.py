@@ -8,7 +8,14 @@ from uuid import uuid4
 
 import pytest
 from agents import RunConfig, Runner, RunState, function_tool
-from agents.sandbox import LocalSnapshotSpec, Manifest, SandboxAgent, SandboxPathGrant, SandboxRunConfig, errors
+from agents.sandbox import (
+    LocalSnapshotSpec,
+    Manifest,
+    SandboxAgent,
+    SandboxPathGrant,
+    SandboxRunConfig,
+    errors,
+)
 from agents.sandbox.entries import File, LocalFile
 from agents.sandbox.manifest import Environment
 from agents.testing import ScriptedModel, assistant_message, function_call
@@ -94,7 +101,9 @@ async def test_an_agent_edits_a_file_waits_for_approval_resumes_and_runs_it(make
     state.approve(*state.get_interruptions())
     finished = await Runner.run(agent, state, run_config=new_config())
     assert last_output(finished) == "5\n17 test\n" + "kept\n" * keep
-    assert [(box.info.state, bool(box.info.expire_time)) for box in await left()] == [("stopped", True)] * keep
+    assert [(box.info.state, bool(box.info.expire_time)) for box in await left()] == [
+        ("stopped", True)
+    ] * keep
 
 
 async def test_an_agent_runs_as_a_user_of_its_own(make, tmp_path):
@@ -149,7 +158,9 @@ async def test_a_state_cannot_take_over_another_sandbox(make, client):
 
 async def test_a_snapshot_keeps_bytes_modes_and_links_but_nothing_ephemeral(make, tmp_path):
     manifest = Manifest(entries={"conf/token": File(content=b"short-lived", ephemeral=True)})
-    async with await make().create(manifest=manifest, snapshot=LocalSnapshotSpec(base_path=tmp_path)) as first:
+    async with await make().create(
+        manifest=manifest, snapshot=LocalSnapshotSpec(base_path=tmp_path)
+    ) as first:
         await first.write(Path("it's/$(a) b"), io.BytesIO(bytes(range(256))))
         await first.exec("chmod 750 it*/*; ln -s /usr/bin/python3 python; mkfifo pipe")
     with tarfile.open(next(tmp_path.glob("*.tar"))) as saved:
@@ -159,6 +170,29 @@ async def test_a_snapshot_keeps_bytes_modes_and_links_but_nothing_ephemeral(make
         assert await second.read_bounded(Path("it's/$(a) b"), max_bytes=2) == b"\0\1"
         shown = await second.exec("stat -c %a it*/*; readlink python; cat conf/token")
         assert shown.stdout == b"750\n/usr/bin/python3\nshort-lived"
+
+
+@pytest.mark.parametrize("mounted", ["/workspace", "/workspace/a/shared"])
+async def test_a_restore_does_not_roll_back_a_volume(make, client, tmp_path, mounted):
+    volume = await client.volumes.create(uuid4().hex, size_bytes="64M")
+    mounts = [f"{volume.volume_id}:{mounted}"]
+    async with await make(mounts=mounts).create(snapshot=LocalSnapshotSpec(base_path=tmp_path)) as first:
+        await first.exec(f"echo own > own; echo old > {mounted}/changed")
+    await client.run_once(f"cd {mounted}; echo new > changed; echo added > added", mounts=mounts)
+    async with await make(mounts=mounts).resume(first.state) as second:
+        assert (
+            await second.exec(f"cat own {mounted}/changed {mounted}/added")
+        ).stdout == b"own\nnew\nadded\n"
+    await second.aclose()
+    await client.volumes.delete(volume.volume_id)
+
+
+async def test_a_manifests_variables_reach_each_kind_of_command(make):
+    variables = {"PATH": "/opt/tools:/usr/bin:/bin", "STAGE": "development"}
+    async with await make().create(manifest=Manifest(environment=Environment(value=variables))) as session:
+        argv, expected = ("printenv", *variables), b"/opt/tools:/usr/bin:/bin\ndevelopment\n"
+        assert (await session.exec(*argv, shell=False)).stdout == expected
+        assert (await session.pty_exec_start(*argv, shell=False)).output == expected
 
 
 async def test_a_terminal_takes_input_and_ctrl_c(session):
@@ -227,7 +261,10 @@ async def test_failures_are_the_frameworks_errors(session, client):
     assert not await session.running()
     with pytest.raises(errors.ExecTransportError) as caught:
         await session.exec("true")
-    assert (type(caught.value.cause), caught.value.retryable) == (sandkeeper.errors.SandboxNotFoundError, False)
+    assert (type(caught.value.cause), caught.value.retryable) == (
+        sandkeeper.errors.SandboxNotFoundError,
+        False,
+    )
 
 
 async def test_what_it_cannot_honour_is_refused(make, tmp_path):

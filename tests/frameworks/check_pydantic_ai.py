@@ -69,7 +69,9 @@ class TestPydanticAIsSuite(WorkspaceBackendSuite):
 def run_the_prompt(messages, _):
     last = messages[-1].parts[-1]
     is_prompt = last.part_kind == "user-prompt"
-    return ModelResponse([ToolCallPart("shell", {"script": last.content}) if is_prompt else TextPart(last.content)])
+    return ModelResponse(
+        [ToolCallPart("shell", {"script": last.content}) if is_prompt else TextPart(last.content)]
+    )
 
 
 async def shell(ctx: RunContext, script: str) -> str:
@@ -114,7 +116,10 @@ async def test_a_create_that_is_cancelled_keeps_its_ref(client, workspaces, labe
     with anyio.move_on_after(0.001):
         await by_anyio.working_dir()
     assert task.cancelled()
-    assert {box.id for box in await client.list_sandboxes(labels=labels)} == {by_asyncio.ref.id, by_anyio.ref.id}
+    assert {box.id for box in await client.list_sandboxes(labels=labels)} == {
+        by_asyncio.ref.id,
+        by_anyio.ref.id,
+    }
 
 
 async def test_a_sandbox_that_cannot_start_is_unavailable_and_is_not_left(client, labels):
@@ -134,7 +139,9 @@ async def test_a_flood_of_output_kills_the_command(workspace):
     with pytest.raises(WorkspaceOutputLimitError) as caught:
         await workspace.run("echo $$; exec yes", shell=True)
     pid = caught.value.stdout.partition("\n")[0]
-    assert (await workspace.run(["tail", "-s0.05", f"--pid={pid}", "-f", "/dev/null"], timeout=30)).exit_code == 0
+    assert (
+        await workspace.run(["tail", "-s0.05", f"--pid={pid}", "-f", "/dev/null"], timeout=30)
+    ).exit_code == 0
 
 
 async def test_a_copy_keeps_modes_and_a_failed_one_leaves_nothing(workspace):
@@ -157,7 +164,9 @@ async def test_the_working_directory_cannot_be_removed_through_a_link(workspace)
 
 async def test_realpath_agrees_with_pythons(workspace):
     await workspace.run("mkdir -p a/b; ln -s a/b near; ln -s //tmp/ far; ln -s near/../gone odd", shell=True)
-    paths = [f"/workspace/{p}" for p in ("near/..", "far/x", "odd/y/../z", "./a//b/", "../../..", "gone/../near")]
+    paths = [
+        f"/workspace/{p}" for p in ("near/..", "far/x", "odd/y/../z", "./a//b/", "../../..", "gone/../near")
+    ]
     script = "import os, sys; print(*map(os.path.realpath, sys.argv[1:]))"
     expected = (await workspace.run(["python3", "-c", script, *paths])).stdout.split()
     assert [await workspace.realpath(path) for path in paths] == expected

@@ -35,10 +35,14 @@ def run_python(group, *arguments, home, **variables):
         pytest.param("frameworks", "openai_agents", "anyio", 0, id="OpenAI Agents"),
     ],
 )
-def test_an_adapter_passes_with_no_skip(server, tmp_path, group, name, plugin_to_leave_out, expected_failures):
+def test_an_adapter_passes_with_no_skip(
+    server, tmp_path, group, name, plugin_to_leave_out, expected_failures
+):
     report = tmp_path / "report.xml"
     arguments = [CHECKS / f"check_{name}.py", f"-pno:{plugin_to_leave_out}", f"--junit-xml={report}"]
-    run_python(group, "-m", "pytest", "--tb=short", *arguments, home=tmp_path, SANDKEEPER_ADDRESS=server.address)
+    run_python(
+        group, "-m", "pytest", "--tb=short", *arguments, home=tmp_path, SANDKEEPER_ADDRESS=server.address
+    )
     not_passed = [each.get("type") for each in ElementTree.parse(report).iter("skipped")]
     assert not_passed == ["pytest.xfail"] * expected_failures
 
@@ -53,7 +57,8 @@ def test_the_example_that_opens_a_page_runs(tmp_path, page, ending):
 
 
 @pytest.mark.parametrize(
-    ("extra", "module"), [("deepagents", "deepagents"), ("pydantic-ai", "pydantic_ai"), ("openai-agents", "agents")]
+    ("extra", "module"),
+    [("deepagents", "deepagents"), ("pydantic-ai", "pydantic_ai"), ("openai-agents", "agents")],
 )
 def test_an_adapter_without_its_framework_names_the_extra(monkeypatch, extra, module):
     monkeypatch.setitem(sys.modules, module, None)

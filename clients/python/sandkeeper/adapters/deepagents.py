@@ -53,7 +53,7 @@ class SandkeeperSandbox(BaseSandbox):
     def __init__(self, sandbox: Sandbox, *, timeout: int = 600) -> None:
         if not isinstance(sandbox, Sandbox):
             raise TypeError(
-                f"sandbox must come from sandkeeper.Client, for `ainvoke` too, not be {type(sandbox).__name__}"
+                f"sandbox must be a sandkeeper.Sandbox, for `ainvoke` too, not {type(sandbox).__name__}"
             )
         self.sandbox = sandbox
         self._timeout = timeout

@@ -74,8 +74,8 @@ class SandkeeperWorkspace(AbstractCapability[Any]):
 
     def backend(self, ref: WorkspaceRef | None = None) -> "SandkeeperBackend":
         """The sandbox that `ref` names, or else one that is created at its first use."""
-        if ref is not None and ref.provider != _PROVIDER:
-            raise ValueError(f"the workspace is of the provider {ref.provider!r}, not {_PROVIDER!r}")
+        if ref is not None:
+            _require_ours(ref)
         return SandkeeperBackend(self._leases, ref)
 
     def get_workspace(self, ctx: RunContext[Any], *, ref: WorkspaceRef | None) -> WorkspaceBackend | None:
@@ -83,7 +83,8 @@ class SandkeeperWorkspace(AbstractCapability[Any]):
 
     async def destroy(self, ref: WorkspaceRef | None) -> None:
         """Takes `result.workspace.ref`, which is None if the run never used its workspace."""
-        if ref is not None and self.backend(ref):
+        if ref is not None:
+            _require_ours(ref)
             with suppress(errors.SandboxNotFoundError):
                 await (await self._leases.find(ref.id)).destroy()
 
@@ -283,6 +284,11 @@ class SandkeeperBackend:
                 if target.startswith("/"):
                     resolved = "/"
             return resolved
+
+
+def _require_ours(ref: WorkspaceRef) -> None:
+    if ref.provider != _PROVIDER:
+        raise ValueError(f"the workspace is of the provider {ref.provider!r}, not {_PROVIDER!r}")
 
 
 def _entry(path: str, info: FileInfo) -> FileEntry:

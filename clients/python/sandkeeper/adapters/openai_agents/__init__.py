@@ -73,7 +73,7 @@ class SandkeeperSandboxClient(BaseSandboxClient[None]):
         return self._session(state)
 
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
-        """The session starts in its old sandbox or, if that is gone, in a new one filled from its snapshot."""
+        """It starts in its old sandbox or, if that is gone, in a new one filled from its snapshot."""
         if not isinstance(state, SandkeeperSessionState):
             raise TypeError(f"the state is of the sandbox client {state.type!r}, not {self.backend_id!r}")
         state.assert_path_grants_rebound()

@@ -111,7 +111,9 @@ class Processes:
             await finish_task(_kill(sandbox, command_id))
             raise
 
-    async def write(self, process_id: int, text: str, *, wait: float, max_tokens: int | None) -> PtyExecUpdate:
+    async def write(
+        self, process_id: int, text: str, *, wait: float, max_tokens: int | None
+    ) -> PtyExecUpdate:
         process = self._find(process_id)
         if text and not process.has_terminal:
             raise RuntimeError(_NO_STDIN)

@@ -4,7 +4,7 @@ import asyncio
 import io
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Literal, cast
@@ -25,7 +25,6 @@ from agents.sandbox.errors import (
 )
 from agents.sandbox.session import BaseSandboxSession, SandboxSessionState
 from agents.sandbox.session.pty_types import PtyExecUpdate
-from agents.sandbox.util.tar_utils import should_skip_tar_member
 
 from sandkeeper import AsyncSandbox, errors
 from sandkeeper._wire.deadlines import cleanup_deadline
@@ -36,6 +35,7 @@ from sandkeeper.adapters.openai_agents.processes import Processes
 _SESSION_LABEL = "openai-agents-session"
 # The base class runs these for a manifest's users and groups.
 _NEEDING_ROOT = ("groupadd", "useradd", "usermod", "chgrp")
+_EMPTY_ARCHIVE = bytes(tarfile.RECORDSIZE)
 
 
 class SandkeeperSessionState(SandboxSessionState):
@@ -247,29 +247,45 @@ class SandkeeperSandboxSession(BaseSandboxSession):
         with _writing(path):
             await files.write(target.as_posix(), data, mode=0o600 if owner_only else None)
 
+    def _workspace_resume_mount_skip_relpaths(self) -> set[Path]:
+        """A resume empties the workspace but for these, so a volume or a host's directory must be here."""
+        root = self._workspace_root_path()
+        mounted = [Path(mount.path) for mount in self.sandbox.info.spec.mounts]
+        if any(root.is_relative_to(path) for path in mounted):
+            return {Path()}
+        return {path.relative_to(root) for path in mounted if path.is_relative_to(root)}
+
+    async def _persist_snapshot(self) -> None:
+        # A session may be closed twice, or without a start.
+        if self._sandbox is not None:
+            await super()._persist_snapshot()
+
     async def persist_workspace(self) -> io.IOBase:
         root = self._workspace_root_path()
+        skipped = self._persist_workspace_skip_relpaths() | self._workspace_resume_mount_skip_relpaths()
+        if Path() in skipped:
+            return io.BytesIO(_EMPTY_ARCHIVE)
         with _reading(root), tempfile.TemporaryFile() as whole:
             async with self.sandbox.files.download_archive(root.as_posix()) as pieces:
                 async for piece in pieces:
                     await asyncio.to_thread(whole.write, piece)
-            return await asyncio.to_thread(_without, whole, self._persist_workspace_skip_relpaths())
+            whole.seek(0)
+            return await asyncio.to_thread(_without, whole, skipped)
 
     async def hydrate_workspace(self, data: io.IOBase) -> None:
-        root = self._workspace_root_path()
-        with _writing(root):
-            await self.sandbox.files.upload_archive(data, root.as_posix())
+        root, mounted = self._workspace_root_path(), self._workspace_resume_mount_skip_relpaths()
+        with _writing(root), await asyncio.to_thread(_without, cast(IO[bytes], data), mounted) as archive:
+            await self.sandbox.files.upload_archive(archive, root.as_posix())
 
 
-def _without(archive: IO[bytes], skipped: Collection[Path]) -> io.IOBase:
-    """A copy without the ephemeral paths, and without FIFOs, which other clients would refuse to restore."""
-    archive.seek(0)
+def _without(archive: IO[bytes], skipped: set[Path]) -> io.IOBase:
+    """A copy without those trees, and without FIFOs, which other clients would refuse to restore."""
     copy = tempfile.TemporaryFile()  # noqa: SIM115
-    with tarfile.open(fileobj=archive, mode="r:") as source, tarfile.open(fileobj=copy, mode="w") as target:
+    with tarfile.open(fileobj=archive, mode="r|*") as source, tarfile.open(fileobj=copy, mode="w") as target:
         for entry in source:
-            if entry.isdev() or should_skip_tar_member(entry.name, skip_rel_paths=skipped, root_name=None):
-                continue
-            target.addfile(entry, source.extractfile(entry) if entry.isfile() else None)
+            path = Path(entry.name)
+            if not entry.isdev() and skipped.isdisjoint((path, *path.parents)):
+                target.addfile(entry, source.extractfile(entry) if entry.isfile() else None)
     copy.seek(0)
     return cast(io.IOBase, copy)
 
@@ -307,7 +323,7 @@ def _reading(path: Path) -> Iterator[None]:
 def _writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except errors.SandkeeperError as error:
+    except (errors.SandkeeperError, tarfile.TarError) as error:
         raise WorkspaceArchiveWriteError(
             path=path, message=str(error), cause=error, retryable=_may_pass(error)
         ) from error
