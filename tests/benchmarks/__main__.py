@@ -1,4 +1,5 @@
 import argparse
+from functools import partial
 from pathlib import Path
 
 from tests.benchmarks import (
@@ -10,6 +11,7 @@ from tests.benchmarks import (
     harbor,
     kubernetes,
     latency,
+    peers,
     pulls,
     report,
     scale,
@@ -21,6 +23,7 @@ from tests.benchmarks.measuring import machine
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
+        peers.peers,
         latency.commands,
         code.cells,
         starts.starts,
@@ -43,9 +46,13 @@ BENCHMARKS = {
 parser = argparse.ArgumentParser(prog="make bench ARGS=")
 parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
 parser.add_argument("--chart", type=Path, help="write an SVG chart to this file")
+parser.add_argument("--envd", type=Path, help="the binary of E2B's envd, for `peers`")
+parser.add_argument("--execd", type=Path, help="the binary of OpenSandbox's execd, for `peers`")
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - BENCHMARKS.keys():
     parser.error(f"no such benchmark: {', '.join(unknown)}")
+
+BENCHMARKS["peers"] = partial(peers.peers, arguments.envd, arguments.execd)
 
 print(f"{machine()}\n\n{report.TABLE_HEAD}")
 rows = []

@@ -19,6 +19,14 @@ SWE_REX = "swe-rex==1.4.0"
 _BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp bash -c true"
 
 
+def environment(name, *requirements):
+    """A Python environment of their own, which is kept for the next run."""
+    directory, uv = TOOLS / name, shutil.which("uv") or TOOLS / "uv/bin/uv"
+    subprocess.check_call([uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable, directory])
+    subprocess.check_call([uv, "pip", "install", "--quiet", "--python", directory, *requirements])
+    return directory
+
+
 def bare_bubblewrap():
     return timed(subprocess.check_call, _BUBBLEWRAP.split())
 
@@ -26,11 +34,7 @@ def bare_bubblewrap():
 @contextmanager
 def swe_rex_session():
     """Yields a contender that runs `echo hi` in a SWE-ReX session, over a connection that stays open."""
-    environment = TOOLS / "swe-rex"
-    if not (environment / "bin/swerex-remote").exists():
-        uv = shutil.which("uv") or TOOLS / "uv/bin/uv"
-        subprocess.check_call([uv, "venv", "--quiet", "--clear", "--python", sys.executable, environment])
-        subprocess.check_call([uv, "pip", "install", "--quiet", "--python", environment, SWE_REX, "aiohttp"])
+    program = environment("swe-rex", SWE_REX, "aiohttp") / "bin/swerex-remote"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     connection = http.client.HTTPConnection("127.0.0.1", port)
@@ -47,7 +51,7 @@ def swe_rex_session():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    command = [environment / "bin/swerex-remote", "--host=127.0.0.1", f"--port={port}", "--auth-token=bench"]
+    command = [program, "--host=127.0.0.1", f"--port={port}", "--auth-token=bench"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             wait_for(listening)
