@@ -1,24 +1,22 @@
-"""The handlers of the `file.*` ops. Each starts a worker, and carries bytes between it and the caller."""
+"""The handlers of the `file.*` ops. Each takes a worker, and carries bytes between it and the caller."""
 
 from __future__ import annotations
 
-import _signal as signal
-import _socket
-
-from sandkeeper_guest import frames, jsontext
+from sandkeeper_guest import jsontext
 from sandkeeper_guest.activity import Hold
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.files.indexes import Indexes
 from sandkeeper_guest.files.listing import Bookmark
-from sandkeeper_guest.files.worker import COMMIT, CONTROL, DATA, INDEX, SUCCEEDED, run
+from sandkeeper_guest.files.workers import Workers
 from sandkeeper_guest.protocol import files as ops
-from sandkeeper_guest.runtime import loop, users
+from sandkeeper_guest.runtime import loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
     from typing import Any
 
+    from sandkeeper_guest.files.workers import Worker
     from sandkeeper_guest.guest import Guest
     from sandkeeper_guest.runtime.links import Call
     from sandkeeper_guest.runtime.users import User
@@ -27,81 +25,35 @@ _KEPT_EDITS = 1000
 _EDIT_PATIENCE = 60.0
 
 
-def _own_user(guest: Guest) -> User:
-    """A worker begins as the guest's user, and becomes the caller's by itself."""
-    return users.current()
+async def _ask(call: Call, worker: Worker) -> None:
+    await worker.order()
 
 
-class _Worker:
-    def __init__(self, guest: Guest, op: ops.FileOp[Any], user: User, index: int | None = None) -> None:
-        def work() -> None:
-            run(op, guest.config.workdir, user, guest.allowance.sorted_names)
-
-        self._guest = guest
-        ends: list[_socket.socket] = []
-        try:
-            for _ in (DATA, CONTROL):
-                ends += _socket.socketpair()
-            for end in ends:
-                end.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, frames.CHUNK_BYTES)
-            self.data, their_data, self.control, their_control = ends
-            fds = {DATA: their_data.fileno(), CONTROL: their_control.fileno()}
-            if index is not None:
-                fds[INDEX] = index
-            self._process = guest.processes.fork(work, user=guest.part(_own_user), fds=fds)
-            ends = [their_data, their_control]
-        finally:
-            for end in ends:
-                end.close()
-        self.data.setblocking(False)
-        self.control.setblocking(False)
-
-    async def verdict(self) -> bytes:
-        pieces = []
-        try:
-            while piece := await loop.read(self.control.fileno(), frames.CHUNK_BYTES):
-                pieces.append(piece)
-        except ConnectionError:
-            pass  # A worker that fails exits without reading COMMIT, which resets the connection.
-        code, verdict = await self._process.exited, b"".join(pieces)
-        if code == 0 and verdict.startswith(SUCCEEDED):
-            return verdict[1:]
-        if code == 0:
-            reason, message, metadata = jsontext.loads(verdict[1:])
-            raise GuestError(reason, message, **metadata)
-        if self._guest.activity.draining:
-            raise GuestError("INTERRUPTED", "the sandbox was stopped during the call")
-        message = "the call's process in the sandbox was killed, by a command or for lack of memory"
-        raise GuestError("FILE_OPERATION_FAILED", message)
-
-    def __enter__(self) -> _Worker:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.signal(signal.SIGTERM)
-        self._process.signal(signal.SIGCONT)
-        loop.close(self.data.detach())
-        loop.close(self.control.detach())
+async def _download(call: Call, worker: Worker) -> None:
+    """It is accepted with its first piece, so that all of a small file reaches the server at once."""
+    await worker.order()
+    piece = await worker.content()
+    await call.send()
+    await _relay(call, worker, piece)
 
 
-async def _download(call: Call, worker: _Worker) -> None:
-    while chunk := await loop.read(worker.data.fileno(), frames.CHUNK_BYTES):
-        await call.send(None, chunk)
+async def _relay(call: Call, worker: Worker, piece: bytes | None) -> None:
+    while piece is not None:
+        await call.send(None, piece)
+        piece = await worker.content()
 
 
-async def _upload(call: Call, worker: _Worker) -> None:
+async def _upload(call: Call, worker: Worker) -> None:
     async def feed() -> None:
-        try:
-            while message := await call.receive():
-                await loop.write(worker.data.fileno(), message[1])
-            worker.data.shutdown(_socket.SHUT_WR)
-            worker.control.send(COMMIT)
-        except OSError:
-            pass  # The worker has given up, and its verdict says why.
+        while message := await call.receive():
+            await worker.feed(message[1])
+        await worker.commit()
 
+    await call.send()
+    await worker.order()
     feeding = loop.spawn(feed())
     try:
-        await loop.readable(worker.control.fileno())
+        await worker.content()
     finally:
         feeding.cancel()
 
@@ -124,20 +76,16 @@ class _Turns:
         self._vacancy.notify()
 
 
-def _handle(kind: type[ops.FileOp[Any]], carry: Callable[[Call, _Worker], Awaitable[None]] | None) -> None:
+def _handle(kind: type[ops.FileOp[Any]], carry: Callable[[Call, Worker], Awaitable[None]]) -> None:
     turns = _Turns()
 
     @kind.handler
     async def in_worker(guest: Guest, call: Call, op: ops.FileOp[Any]) -> tuple[None, bytes]:
         with guest.activity.hold():
             user = guest.config.find_user(op.user)
-            with await turns.take(guest.allowance.file_workers):
-                if carry is not None:
-                    await call.send()
-                with _Worker(guest, op, user) as worker:
-                    if carry is not None:
-                        await carry(call, worker)
-                    return None, await worker.verdict()
+            with await turns.take(guest.allowance.file_workers), guest.part(Workers).take(op, user) as worker:
+                await carry(call, worker)
+                return None, await worker.verdict()
 
 
 _handle(ops.Read, _download)
@@ -145,7 +93,7 @@ _handle(ops.Pack, _download)
 _handle(ops.Write, _upload)
 _handle(ops.Unpack, _upload)
 for _kind in (ops.Stat, ops.Search, ops.MakeDirectory, ops.Move, ops.Remove):
-    _handle(_kind, None)
+    _handle(_kind, _ask)
 
 _listings, _watches, _edits = _Turns(), _Turns(), _Turns()
 _indexes = Indexes()
@@ -162,7 +110,8 @@ async def _list(guest: Guest, call: Call, op: ops.List) -> tuple[Any, bytes]:
             with _indexes.borrow(bookmark.index_id, (op.user, op.path, op.depth)) as index:
                 if index.id != bookmark.index_id:
                     op.after = str(Bookmark(bookmark.after, index.id, []))
-                with _Worker(guest, op, user, index.descriptor) as worker:
+                with guest.part(Workers).take(op, user) as worker:
+                    await worker.order(index.descriptor)
                     page = await worker.verdict()
                 index.is_needed = not page.endswith(b',""]')
                 return None, page
@@ -175,11 +124,11 @@ async def _watch(guest: Guest, call: Call, op: ops.Watch) -> tuple[None, bytes]:
     user, limit = guest.config.find_user(op.user), guest.allowance.file_workers
     if _watches.taken >= limit:
         raise GuestError("SANDBOX_BUSY", f"the sandbox has {limit} watches, which is its limit; end one")
-    with await _watches.take(limit):
+    with await _watches.take(limit), guest.part(Workers).take(op, user) as worker:
         await call.send()
-        with _Worker(guest, op, user) as worker:
-            await _download(call, worker)
-            return None, await worker.verdict()
+        await worker.order()
+        await _relay(call, worker, await worker.content())
+        return None, await worker.verdict()
 
 
 @ops.Edit.handler
@@ -204,7 +153,12 @@ async def _edit(guest: Guest, call: Call, op: ops.Edit) -> tuple[Any, bytes]:
 
 async def _edit_and_remember(guest: Guest, op: ops.Edit, user: User, request: int) -> None:
     try:
-        with guest.activity.hold(), loop.timeout(_EDIT_PATIENCE), _Worker(guest, op, user) as worker:
+        with (
+            guest.activity.hold(),
+            loop.timeout(_EDIT_PATIENCE),
+            guest.part(Workers).take(op, user) as worker,
+        ):
+            await worker.order()
             _edited[op.edit_id] = request, await worker.verdict()
     except TimeoutError:
         raise GuestError("FILE_OPERATION_FAILED", f"the edit took more than {_EDIT_PATIENCE:g} s") from None

@@ -27,6 +27,7 @@ MAX_LINKS = 64
 _MAX_BACKLOG = 512 << 10
 # Allocating the large buffer costs three system calls and a page fault, so it is used only after a full read.
 _SMALL_READ, _BULK_READ = 16 << 10, frames.CHUNK_BYTES + 4096
+_FRAMES_PER_WRITE = 256
 _ACCEPT_PAUSE = 0.1
 _TRIM_DELAY = 1.0
 
@@ -89,7 +90,7 @@ class Call:
         if not self._abandoned:
             frame = frames.encode(frames.MESSAGE, self._stream, header, body)
             self._flow.sent(frame)
-            self._link.write(frame)
+            self._link.write(frame, more_may_follow=True)
 
     def narrow_receive_window(self, window: int) -> None:
         self._flow.receive_window = window
@@ -182,19 +183,25 @@ class Link:
         self._fd = fd
         self._on_close = on_close
         self._decoder = frames.Decoder(frames.MAX_FRAME_TO_GUEST)
-        self._unsent: deque[memoryview] = deque()
+        self._unsent: list[memoryview] = []
+        self._is_full = False
         self._closed = False
         self._read_size = _SMALL_READ
         loop.on_readable(fd, self._read)
         self.write(frames.encode(frames.HELLO, 0, {"protocol": frames.PROTOCOL, "features": FEATURES}))
 
-    def write(self, frame: bytes) -> None:
+    def write(self, frame: bytes, *, more_may_follow: bool = False) -> None:
+        """If more may follow, a small frame waits until its task does, so the server wakes once for all."""
         if self._closed:
             return
         self._unsent.append(memoryview(frame))
         self.backlog += len(frame)
-        if len(self._unsent) == 1:
+        if self._is_full:
+            return
+        if not more_may_follow or self.backlog >= _SMALL_READ:
             self._flush()
+        elif len(self._unsent) == 1:
+            loop.call_soon(self._flush)
 
     def close(self) -> None:
         if self._closed:
@@ -208,22 +215,33 @@ class Link:
         self._on_close(self)
 
     def _flush(self) -> None:
+        if not self._unsent:
+            return
         try:
             while self._unsent:
-                written = os.write(self._fd, self._unsent[0])
+                written = os.writev(self._fd, self._unsent[:_FRAMES_PER_WRITE])
                 self.backlog -= written
                 _trimmer.note(written)
-                self._unsent[0] = self._unsent[0][written:]
-                if not self._unsent[0]:
-                    self._unsent.popleft()
+                self._forget_sent(written)
         except BlockingIOError:
             pass
         except OSError:
             # Reading closes the link, after any CANCEL that the server sent before it left.
             self._unsent.clear()
-        loop.on_writable(self._fd, self._flush if self._unsent else None)
+        if self._is_full != bool(self._unsent):
+            self._is_full = not self._is_full
+            loop.on_writable(self._fd, self._flush if self._is_full else None)
         if self.backlog <= _MAX_BACKLOG:
             self.flushed.notify()
+
+    def _forget_sent(self, size: int) -> None:
+        whole = 0
+        while size and size >= len(self._unsent[whole]):
+            size -= len(self._unsent[whole])
+            whole += 1
+        del self._unsent[:whole]
+        if size:
+            self._unsent[0] = self._unsent[0][size:]
 
     def _read(self) -> None:
         try:

@@ -13,7 +13,7 @@ import os
 import sys
 
 from sandkeeper_guest.protocol.limits import MAX_SHELL_STATE_BYTES
-from sandkeeper_guest.runtime import loop
+from sandkeeper_guest.runtime import libc, loop
 from sandkeeper_guest.runtime.descendants import is_stopped
 from sandkeeper_guest.shell import shell_text
 from sandkeeper_guest.shell.bash import find_bash, memory_file
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from sandkeeper_guest.runtime.processes import Processes
     from sandkeeper_guest.runtime.users import User
 
-_FIONREAD = 0x541B
 _READ_BYTES = 64 << 10
 _FIRST_CHECK, _SLOWEST_CHECK = 0.05, 1.0
 _DUMP_PATIENCE = 30.0
@@ -187,7 +186,7 @@ class Shell:
     def _unread(self) -> int:
         if self._control is None:
             return 0
-        in_pipe = int.from_bytes(fcntl.ioctl(self._control, _FIONREAD, bytes(4)), sys.byteorder)
+        in_pipe = int.from_bytes(fcntl.ioctl(self._control, libc.FIONREAD, bytes(4)), sys.byteorder)
         return in_pipe + len(self._unsent)
 
     def _check_progress(self) -> None:
