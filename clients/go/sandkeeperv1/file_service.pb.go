@@ -535,15 +535,71 @@ func (x *WriteFileHeader) GetMode() uint32 {
 	return 0
 }
 
+// All of a small WriteFile in one message, which is faster than three.
+type WholeFile struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Where to write.
+	Header *WriteFileHeader `protobuf:"bytes,1,opt,name=header,proto3" json:"header,omitempty"`
+	// The file's bytes: at most 16 KiB.
+	Data          []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WholeFile) Reset() {
+	*x = WholeFile{}
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WholeFile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WholeFile) ProtoMessage() {}
+
+func (x *WholeFile) ProtoReflect() protoreflect.Message {
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WholeFile.ProtoReflect.Descriptor instead.
+func (*WholeFile) Descriptor() ([]byte, []int) {
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *WholeFile) GetHeader() *WriteFileHeader {
+	if x != nil {
+		return x.Header
+	}
+	return nil
+}
+
+func (x *WholeFile) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 type WriteFileRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One `header`, any number of `data`, one `commit`.
+	// One `header`, any number of `data`, one `commit`. Or one `whole`.
 	//
 	// Types that are valid to be assigned to Message:
 	//
 	//	*WriteFileRequest_Header
 	//	*WriteFileRequest_Data
 	//	*WriteFileRequest_Commit
+	//	*WriteFileRequest_Whole
 	Message       isWriteFileRequest_Message `protobuf_oneof:"message"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -551,7 +607,7 @@ type WriteFileRequest struct {
 
 func (x *WriteFileRequest) Reset() {
 	*x = WriteFileRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[5]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -563,7 +619,7 @@ func (x *WriteFileRequest) String() string {
 func (*WriteFileRequest) ProtoMessage() {}
 
 func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[5]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -576,7 +632,7 @@ func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFileRequest.ProtoReflect.Descriptor instead.
 func (*WriteFileRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{5}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *WriteFileRequest) GetMessage() isWriteFileRequest_Message {
@@ -613,6 +669,15 @@ func (x *WriteFileRequest) GetCommit() *Commit {
 	return nil
 }
 
+func (x *WriteFileRequest) GetWhole() *WholeFile {
+	if x != nil {
+		if x, ok := x.Message.(*WriteFileRequest_Whole); ok {
+			return x.Whole
+		}
+	}
+	return nil
+}
+
 type isWriteFileRequest_Message interface {
 	isWriteFileRequest_Message()
 }
@@ -632,11 +697,18 @@ type WriteFileRequest_Commit struct {
 	Commit *Commit `protobuf:"bytes,3,opt,name=commit,proto3,oneof"`
 }
 
+type WriteFileRequest_Whole struct {
+	// Writes a small file and puts it in place.
+	Whole *WholeFile `protobuf:"bytes,4,opt,name=whole,proto3,oneof"`
+}
+
 func (*WriteFileRequest_Header) isWriteFileRequest_Message() {}
 
 func (*WriteFileRequest_Data) isWriteFileRequest_Message() {}
 
 func (*WriteFileRequest_Commit) isWriteFileRequest_Message() {}
+
+func (*WriteFileRequest_Whole) isWriteFileRequest_Message() {}
 
 type WriteFileResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -648,7 +720,7 @@ type WriteFileResponse struct {
 
 func (x *WriteFileResponse) Reset() {
 	*x = WriteFileResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[6]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -660,7 +732,7 @@ func (x *WriteFileResponse) String() string {
 func (*WriteFileResponse) ProtoMessage() {}
 
 func (x *WriteFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[6]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -673,7 +745,7 @@ func (x *WriteFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFileResponse.ProtoReflect.Descriptor instead.
 func (*WriteFileResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{6}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *WriteFileResponse) GetFile() *FileInfo {
@@ -699,7 +771,7 @@ type StatFileRequest struct {
 
 func (x *StatFileRequest) Reset() {
 	*x = StatFileRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[7]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -711,7 +783,7 @@ func (x *StatFileRequest) String() string {
 func (*StatFileRequest) ProtoMessage() {}
 
 func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[7]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -724,7 +796,7 @@ func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileRequest.ProtoReflect.Descriptor instead.
 func (*StatFileRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{7}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *StatFileRequest) GetSandboxId() string {
@@ -765,7 +837,7 @@ type StatFileResponse struct {
 
 func (x *StatFileResponse) Reset() {
 	*x = StatFileResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[8]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -777,7 +849,7 @@ func (x *StatFileResponse) String() string {
 func (*StatFileResponse) ProtoMessage() {}
 
 func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[8]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -790,7 +862,7 @@ func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileResponse.ProtoReflect.Descriptor instead.
 func (*StatFileResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{8}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StatFileResponse) GetFile() *FileInfo {
@@ -820,7 +892,7 @@ type ListDirectoryRequest struct {
 
 func (x *ListDirectoryRequest) Reset() {
 	*x = ListDirectoryRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[9]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -832,7 +904,7 @@ func (x *ListDirectoryRequest) String() string {
 func (*ListDirectoryRequest) ProtoMessage() {}
 
 func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[9]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -845,7 +917,7 @@ func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*ListDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{9}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListDirectoryRequest) GetSandboxId() string {
@@ -902,7 +974,7 @@ type ListDirectoryResponse struct {
 
 func (x *ListDirectoryResponse) Reset() {
 	*x = ListDirectoryResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[10]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -914,7 +986,7 @@ func (x *ListDirectoryResponse) String() string {
 func (*ListDirectoryResponse) ProtoMessage() {}
 
 func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[10]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -927,7 +999,7 @@ func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*ListDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{10}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListDirectoryResponse) GetEntries() []*FileInfo {
@@ -959,7 +1031,7 @@ type Edit struct {
 
 func (x *Edit) Reset() {
 	*x = Edit{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[11]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -971,7 +1043,7 @@ func (x *Edit) String() string {
 func (*Edit) ProtoMessage() {}
 
 func (x *Edit) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[11]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -984,7 +1056,7 @@ func (x *Edit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Edit.ProtoReflect.Descriptor instead.
 func (*Edit) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{11}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Edit) GetOldText() string {
@@ -1027,7 +1099,7 @@ type EditFileRequest struct {
 
 func (x *EditFileRequest) Reset() {
 	*x = EditFileRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[12]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1039,7 +1111,7 @@ func (x *EditFileRequest) String() string {
 func (*EditFileRequest) ProtoMessage() {}
 
 func (x *EditFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[12]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1052,7 +1124,7 @@ func (x *EditFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EditFileRequest.ProtoReflect.Descriptor instead.
 func (*EditFileRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{12}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *EditFileRequest) GetSandboxId() string {
@@ -1102,7 +1174,7 @@ type EditFileResponse struct {
 
 func (x *EditFileResponse) Reset() {
 	*x = EditFileResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[13]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1114,7 +1186,7 @@ func (x *EditFileResponse) String() string {
 func (*EditFileResponse) ProtoMessage() {}
 
 func (x *EditFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[13]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1127,7 +1199,7 @@ func (x *EditFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EditFileResponse.ProtoReflect.Descriptor instead.
 func (*EditFileResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{13}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *EditFileResponse) GetFile() *FileInfo {
@@ -1171,7 +1243,7 @@ type SearchFilesRequest struct {
 
 func (x *SearchFilesRequest) Reset() {
 	*x = SearchFilesRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[14]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1183,7 +1255,7 @@ func (x *SearchFilesRequest) String() string {
 func (*SearchFilesRequest) ProtoMessage() {}
 
 func (x *SearchFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[14]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1196,7 +1268,7 @@ func (x *SearchFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SearchFilesRequest.ProtoReflect.Descriptor instead.
 func (*SearchFilesRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{14}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *SearchFilesRequest) GetSandboxId() string {
@@ -1277,7 +1349,7 @@ type SearchMatch struct {
 
 func (x *SearchMatch) Reset() {
 	*x = SearchMatch{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[15]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1289,7 +1361,7 @@ func (x *SearchMatch) String() string {
 func (*SearchMatch) ProtoMessage() {}
 
 func (x *SearchMatch) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[15]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1302,7 +1374,7 @@ func (x *SearchMatch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SearchMatch.ProtoReflect.Descriptor instead.
 func (*SearchMatch) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{15}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *SearchMatch) GetPath() string {
@@ -1340,7 +1412,7 @@ type SearchFilesResponse struct {
 
 func (x *SearchFilesResponse) Reset() {
 	*x = SearchFilesResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[16]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1352,7 +1424,7 @@ func (x *SearchFilesResponse) String() string {
 func (*SearchFilesResponse) ProtoMessage() {}
 
 func (x *SearchFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[16]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1365,7 +1437,7 @@ func (x *SearchFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SearchFilesResponse.ProtoReflect.Descriptor instead.
 func (*SearchFilesResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{16}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *SearchFilesResponse) GetMatches() []*SearchMatch {
@@ -1405,7 +1477,7 @@ type WatchFilesRequest struct {
 
 func (x *WatchFilesRequest) Reset() {
 	*x = WatchFilesRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[17]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1417,7 +1489,7 @@ func (x *WatchFilesRequest) String() string {
 func (*WatchFilesRequest) ProtoMessage() {}
 
 func (x *WatchFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[17]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1430,7 +1502,7 @@ func (x *WatchFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchFilesRequest.ProtoReflect.Descriptor instead.
 func (*WatchFilesRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{17}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WatchFilesRequest) GetSandboxId() string {
@@ -1474,7 +1546,7 @@ type FileChange struct {
 
 func (x *FileChange) Reset() {
 	*x = FileChange{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[18]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1486,7 +1558,7 @@ func (x *FileChange) String() string {
 func (*FileChange) ProtoMessage() {}
 
 func (x *FileChange) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[18]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1499,7 +1571,7 @@ func (x *FileChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileChange.ProtoReflect.Descriptor instead.
 func (*FileChange) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{18}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *FileChange) GetPath() string {
@@ -1525,7 +1597,7 @@ type WatchReady struct {
 
 func (x *WatchReady) Reset() {
 	*x = WatchReady{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[19]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1537,7 +1609,7 @@ func (x *WatchReady) String() string {
 func (*WatchReady) ProtoMessage() {}
 
 func (x *WatchReady) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[19]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1550,7 +1622,7 @@ func (x *WatchReady) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchReady.ProtoReflect.Descriptor instead.
 func (*WatchReady) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{19}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{20}
 }
 
 // Changes were missed. List the directory again; the watch goes on.
@@ -1562,7 +1634,7 @@ type WatchOverflow struct {
 
 func (x *WatchOverflow) Reset() {
 	*x = WatchOverflow{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[20]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1574,7 +1646,7 @@ func (x *WatchOverflow) String() string {
 func (*WatchOverflow) ProtoMessage() {}
 
 func (x *WatchOverflow) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[20]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1587,7 +1659,7 @@ func (x *WatchOverflow) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchOverflow.ProtoReflect.Descriptor instead.
 func (*WatchOverflow) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{20}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{21}
 }
 
 type WatchFilesResponse struct {
@@ -1607,7 +1679,7 @@ type WatchFilesResponse struct {
 
 func (x *WatchFilesResponse) Reset() {
 	*x = WatchFilesResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[21]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1619,7 +1691,7 @@ func (x *WatchFilesResponse) String() string {
 func (*WatchFilesResponse) ProtoMessage() {}
 
 func (x *WatchFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[21]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1632,7 +1704,7 @@ func (x *WatchFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchFilesResponse.ProtoReflect.Descriptor instead.
 func (*WatchFilesResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{21}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *WatchFilesResponse) GetMessage() isWatchFilesResponse_Message {
@@ -1726,7 +1798,7 @@ type MakeDirectoryRequest struct {
 
 func (x *MakeDirectoryRequest) Reset() {
 	*x = MakeDirectoryRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[22]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1738,7 +1810,7 @@ func (x *MakeDirectoryRequest) String() string {
 func (*MakeDirectoryRequest) ProtoMessage() {}
 
 func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[22]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1751,7 +1823,7 @@ func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{22}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *MakeDirectoryRequest) GetSandboxId() string {
@@ -1792,7 +1864,7 @@ type MakeDirectoryResponse struct {
 
 func (x *MakeDirectoryResponse) Reset() {
 	*x = MakeDirectoryResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[23]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1804,7 +1876,7 @@ func (x *MakeDirectoryResponse) String() string {
 func (*MakeDirectoryResponse) ProtoMessage() {}
 
 func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[23]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1817,7 +1889,7 @@ func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{23}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *MakeDirectoryResponse) GetFile() *FileInfo {
@@ -1845,7 +1917,7 @@ type MoveFileRequest struct {
 
 func (x *MoveFileRequest) Reset() {
 	*x = MoveFileRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[24]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1857,7 +1929,7 @@ func (x *MoveFileRequest) String() string {
 func (*MoveFileRequest) ProtoMessage() {}
 
 func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[24]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1870,7 +1942,7 @@ func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
 func (*MoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{24}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *MoveFileRequest) GetSandboxId() string {
@@ -1918,7 +1990,7 @@ type MoveFileResponse struct {
 
 func (x *MoveFileResponse) Reset() {
 	*x = MoveFileResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[25]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1930,7 +2002,7 @@ func (x *MoveFileResponse) String() string {
 func (*MoveFileResponse) ProtoMessage() {}
 
 func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[25]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1943,7 +2015,7 @@ func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileResponse.ProtoReflect.Descriptor instead.
 func (*MoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{25}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *MoveFileResponse) GetFile() *FileInfo {
@@ -1969,7 +2041,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[26]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1981,7 +2053,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[26]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1994,7 +2066,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{26}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RemoveFileRequest) GetSandboxId() string {
@@ -2033,7 +2105,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[27]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2045,7 +2117,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[27]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2058,7 +2130,7 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{27}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{28}
 }
 
 // The first message of UploadArchive.
@@ -2076,7 +2148,7 @@ type UploadArchiveHeader struct {
 
 func (x *UploadArchiveHeader) Reset() {
 	*x = UploadArchiveHeader{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[28]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2088,7 +2160,7 @@ func (x *UploadArchiveHeader) String() string {
 func (*UploadArchiveHeader) ProtoMessage() {}
 
 func (x *UploadArchiveHeader) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[28]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2101,7 +2173,7 @@ func (x *UploadArchiveHeader) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadArchiveHeader.ProtoReflect.Descriptor instead.
 func (*UploadArchiveHeader) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{28}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *UploadArchiveHeader) GetSandboxId() string {
@@ -2141,7 +2213,7 @@ type UploadArchiveRequest struct {
 
 func (x *UploadArchiveRequest) Reset() {
 	*x = UploadArchiveRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[29]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2153,7 +2225,7 @@ func (x *UploadArchiveRequest) String() string {
 func (*UploadArchiveRequest) ProtoMessage() {}
 
 func (x *UploadArchiveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[29]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2166,7 +2238,7 @@ func (x *UploadArchiveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadArchiveRequest.ProtoReflect.Descriptor instead.
 func (*UploadArchiveRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{29}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *UploadArchiveRequest) GetMessage() isUploadArchiveRequest_Message {
@@ -2238,7 +2310,7 @@ type UploadArchiveResponse struct {
 
 func (x *UploadArchiveResponse) Reset() {
 	*x = UploadArchiveResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[30]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2250,7 +2322,7 @@ func (x *UploadArchiveResponse) String() string {
 func (*UploadArchiveResponse) ProtoMessage() {}
 
 func (x *UploadArchiveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[30]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2263,7 +2335,7 @@ func (x *UploadArchiveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UploadArchiveResponse.ProtoReflect.Descriptor instead.
 func (*UploadArchiveResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{30}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *UploadArchiveResponse) GetEntryCount() int64 {
@@ -2287,7 +2359,7 @@ type DownloadArchiveRequest struct {
 
 func (x *DownloadArchiveRequest) Reset() {
 	*x = DownloadArchiveRequest{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[31]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2299,7 +2371,7 @@ func (x *DownloadArchiveRequest) String() string {
 func (*DownloadArchiveRequest) ProtoMessage() {}
 
 func (x *DownloadArchiveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[31]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2312,7 +2384,7 @@ func (x *DownloadArchiveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DownloadArchiveRequest.ProtoReflect.Descriptor instead.
 func (*DownloadArchiveRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{31}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *DownloadArchiveRequest) GetSandboxId() string {
@@ -2351,7 +2423,7 @@ type DownloadArchiveResponse struct {
 
 func (x *DownloadArchiveResponse) Reset() {
 	*x = DownloadArchiveResponse{}
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[32]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2363,7 +2435,7 @@ func (x *DownloadArchiveResponse) String() string {
 func (*DownloadArchiveResponse) ProtoMessage() {}
 
 func (x *DownloadArchiveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[32]
+	mi := &file_sandkeeper_v1_file_service_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2376,7 +2448,7 @@ func (x *DownloadArchiveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DownloadArchiveResponse.ProtoReflect.Descriptor instead.
 func (*DownloadArchiveResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{32}
+	return file_sandkeeper_v1_file_service_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *DownloadArchiveResponse) GetMessage() isDownloadArchiveResponse_Message {
@@ -2457,11 +2529,15 @@ const file_sandkeeper_v1_file_service_proto_rawDesc = "" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x17\n" +
 	"\x04mode\x18\x04 \x01(\rH\x00R\x04mode\x88\x01\x01B\a\n" +
-	"\x05_mode\"\x9e\x01\n" +
+	"\x05_mode\"W\n" +
+	"\tWholeFile\x126\n" +
+	"\x06header\x18\x01 \x01(\v2\x1e.sandkeeper.v1.WriteFileHeaderR\x06header\x12\x12\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"\xd0\x01\n" +
 	"\x10WriteFileRequest\x128\n" +
 	"\x06header\x18\x01 \x01(\v2\x1e.sandkeeper.v1.WriteFileHeaderH\x00R\x06header\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x12/\n" +
-	"\x06commit\x18\x03 \x01(\v2\x15.sandkeeper.v1.CommitH\x00R\x06commitB\t\n" +
+	"\x06commit\x18\x03 \x01(\v2\x15.sandkeeper.v1.CommitH\x00R\x06commit\x120\n" +
+	"\x05whole\x18\x04 \x01(\v2\x18.sandkeeper.v1.WholeFileH\x00R\x05wholeB\t\n" +
 	"\amessage\"@\n" +
 	"\x11WriteFileResponse\x12+\n" +
 	"\x04file\x18\x01 \x01(\v2\x17.sandkeeper.v1.FileInfoR\x04file\"\x81\x01\n" +
@@ -2631,7 +2707,7 @@ func file_sandkeeper_v1_file_service_proto_rawDescGZIP() []byte {
 }
 
 var file_sandkeeper_v1_file_service_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sandkeeper_v1_file_service_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_sandkeeper_v1_file_service_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
 var file_sandkeeper_v1_file_service_proto_goTypes = []any{
 	(FileType)(0),                   // 0: sandkeeper.v1.FileType
 	(FileChangeKind)(0),             // 1: sandkeeper.v1.FileChangeKind
@@ -2640,88 +2716,91 @@ var file_sandkeeper_v1_file_service_proto_goTypes = []any{
 	(*ReadFileRequest)(nil),         // 4: sandkeeper.v1.ReadFileRequest
 	(*ReadFileResponse)(nil),        // 5: sandkeeper.v1.ReadFileResponse
 	(*WriteFileHeader)(nil),         // 6: sandkeeper.v1.WriteFileHeader
-	(*WriteFileRequest)(nil),        // 7: sandkeeper.v1.WriteFileRequest
-	(*WriteFileResponse)(nil),       // 8: sandkeeper.v1.WriteFileResponse
-	(*StatFileRequest)(nil),         // 9: sandkeeper.v1.StatFileRequest
-	(*StatFileResponse)(nil),        // 10: sandkeeper.v1.StatFileResponse
-	(*ListDirectoryRequest)(nil),    // 11: sandkeeper.v1.ListDirectoryRequest
-	(*ListDirectoryResponse)(nil),   // 12: sandkeeper.v1.ListDirectoryResponse
-	(*Edit)(nil),                    // 13: sandkeeper.v1.Edit
-	(*EditFileRequest)(nil),         // 14: sandkeeper.v1.EditFileRequest
-	(*EditFileResponse)(nil),        // 15: sandkeeper.v1.EditFileResponse
-	(*SearchFilesRequest)(nil),      // 16: sandkeeper.v1.SearchFilesRequest
-	(*SearchMatch)(nil),             // 17: sandkeeper.v1.SearchMatch
-	(*SearchFilesResponse)(nil),     // 18: sandkeeper.v1.SearchFilesResponse
-	(*WatchFilesRequest)(nil),       // 19: sandkeeper.v1.WatchFilesRequest
-	(*FileChange)(nil),              // 20: sandkeeper.v1.FileChange
-	(*WatchReady)(nil),              // 21: sandkeeper.v1.WatchReady
-	(*WatchOverflow)(nil),           // 22: sandkeeper.v1.WatchOverflow
-	(*WatchFilesResponse)(nil),      // 23: sandkeeper.v1.WatchFilesResponse
-	(*MakeDirectoryRequest)(nil),    // 24: sandkeeper.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil),   // 25: sandkeeper.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),         // 26: sandkeeper.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),        // 27: sandkeeper.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),       // 28: sandkeeper.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),      // 29: sandkeeper.v1.RemoveFileResponse
-	(*UploadArchiveHeader)(nil),     // 30: sandkeeper.v1.UploadArchiveHeader
-	(*UploadArchiveRequest)(nil),    // 31: sandkeeper.v1.UploadArchiveRequest
-	(*UploadArchiveResponse)(nil),   // 32: sandkeeper.v1.UploadArchiveResponse
-	(*DownloadArchiveRequest)(nil),  // 33: sandkeeper.v1.DownloadArchiveRequest
-	(*DownloadArchiveResponse)(nil), // 34: sandkeeper.v1.DownloadArchiveResponse
-	(*timestamppb.Timestamp)(nil),   // 35: google.protobuf.Timestamp
-	(*KeepAlive)(nil),               // 36: sandkeeper.v1.KeepAlive
+	(*WholeFile)(nil),               // 7: sandkeeper.v1.WholeFile
+	(*WriteFileRequest)(nil),        // 8: sandkeeper.v1.WriteFileRequest
+	(*WriteFileResponse)(nil),       // 9: sandkeeper.v1.WriteFileResponse
+	(*StatFileRequest)(nil),         // 10: sandkeeper.v1.StatFileRequest
+	(*StatFileResponse)(nil),        // 11: sandkeeper.v1.StatFileResponse
+	(*ListDirectoryRequest)(nil),    // 12: sandkeeper.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil),   // 13: sandkeeper.v1.ListDirectoryResponse
+	(*Edit)(nil),                    // 14: sandkeeper.v1.Edit
+	(*EditFileRequest)(nil),         // 15: sandkeeper.v1.EditFileRequest
+	(*EditFileResponse)(nil),        // 16: sandkeeper.v1.EditFileResponse
+	(*SearchFilesRequest)(nil),      // 17: sandkeeper.v1.SearchFilesRequest
+	(*SearchMatch)(nil),             // 18: sandkeeper.v1.SearchMatch
+	(*SearchFilesResponse)(nil),     // 19: sandkeeper.v1.SearchFilesResponse
+	(*WatchFilesRequest)(nil),       // 20: sandkeeper.v1.WatchFilesRequest
+	(*FileChange)(nil),              // 21: sandkeeper.v1.FileChange
+	(*WatchReady)(nil),              // 22: sandkeeper.v1.WatchReady
+	(*WatchOverflow)(nil),           // 23: sandkeeper.v1.WatchOverflow
+	(*WatchFilesResponse)(nil),      // 24: sandkeeper.v1.WatchFilesResponse
+	(*MakeDirectoryRequest)(nil),    // 25: sandkeeper.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),   // 26: sandkeeper.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),         // 27: sandkeeper.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),        // 28: sandkeeper.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),       // 29: sandkeeper.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),      // 30: sandkeeper.v1.RemoveFileResponse
+	(*UploadArchiveHeader)(nil),     // 31: sandkeeper.v1.UploadArchiveHeader
+	(*UploadArchiveRequest)(nil),    // 32: sandkeeper.v1.UploadArchiveRequest
+	(*UploadArchiveResponse)(nil),   // 33: sandkeeper.v1.UploadArchiveResponse
+	(*DownloadArchiveRequest)(nil),  // 34: sandkeeper.v1.DownloadArchiveRequest
+	(*DownloadArchiveResponse)(nil), // 35: sandkeeper.v1.DownloadArchiveResponse
+	(*timestamppb.Timestamp)(nil),   // 36: google.protobuf.Timestamp
+	(*KeepAlive)(nil),               // 37: sandkeeper.v1.KeepAlive
 }
 var file_sandkeeper_v1_file_service_proto_depIdxs = []int32{
 	0,  // 0: sandkeeper.v1.FileInfo.type:type_name -> sandkeeper.v1.FileType
-	35, // 1: sandkeeper.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	36, // 2: sandkeeper.v1.ReadFileResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
-	6,  // 3: sandkeeper.v1.WriteFileRequest.header:type_name -> sandkeeper.v1.WriteFileHeader
-	3,  // 4: sandkeeper.v1.WriteFileRequest.commit:type_name -> sandkeeper.v1.Commit
-	2,  // 5: sandkeeper.v1.WriteFileResponse.file:type_name -> sandkeeper.v1.FileInfo
-	2,  // 6: sandkeeper.v1.StatFileResponse.file:type_name -> sandkeeper.v1.FileInfo
-	2,  // 7: sandkeeper.v1.ListDirectoryResponse.entries:type_name -> sandkeeper.v1.FileInfo
-	13, // 8: sandkeeper.v1.EditFileRequest.edits:type_name -> sandkeeper.v1.Edit
-	2,  // 9: sandkeeper.v1.EditFileResponse.file:type_name -> sandkeeper.v1.FileInfo
-	17, // 10: sandkeeper.v1.SearchFilesResponse.matches:type_name -> sandkeeper.v1.SearchMatch
-	1,  // 11: sandkeeper.v1.FileChange.kind:type_name -> sandkeeper.v1.FileChangeKind
-	21, // 12: sandkeeper.v1.WatchFilesResponse.ready:type_name -> sandkeeper.v1.WatchReady
-	20, // 13: sandkeeper.v1.WatchFilesResponse.change:type_name -> sandkeeper.v1.FileChange
-	22, // 14: sandkeeper.v1.WatchFilesResponse.overflow:type_name -> sandkeeper.v1.WatchOverflow
-	36, // 15: sandkeeper.v1.WatchFilesResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
-	2,  // 16: sandkeeper.v1.MakeDirectoryResponse.file:type_name -> sandkeeper.v1.FileInfo
-	2,  // 17: sandkeeper.v1.MoveFileResponse.file:type_name -> sandkeeper.v1.FileInfo
-	30, // 18: sandkeeper.v1.UploadArchiveRequest.header:type_name -> sandkeeper.v1.UploadArchiveHeader
-	3,  // 19: sandkeeper.v1.UploadArchiveRequest.commit:type_name -> sandkeeper.v1.Commit
-	36, // 20: sandkeeper.v1.DownloadArchiveResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
-	4,  // 21: sandkeeper.v1.FileService.ReadFile:input_type -> sandkeeper.v1.ReadFileRequest
-	7,  // 22: sandkeeper.v1.FileService.WriteFile:input_type -> sandkeeper.v1.WriteFileRequest
-	9,  // 23: sandkeeper.v1.FileService.StatFile:input_type -> sandkeeper.v1.StatFileRequest
-	11, // 24: sandkeeper.v1.FileService.ListDirectory:input_type -> sandkeeper.v1.ListDirectoryRequest
-	14, // 25: sandkeeper.v1.FileService.EditFile:input_type -> sandkeeper.v1.EditFileRequest
-	16, // 26: sandkeeper.v1.FileService.SearchFiles:input_type -> sandkeeper.v1.SearchFilesRequest
-	19, // 27: sandkeeper.v1.FileService.WatchFiles:input_type -> sandkeeper.v1.WatchFilesRequest
-	24, // 28: sandkeeper.v1.FileService.MakeDirectory:input_type -> sandkeeper.v1.MakeDirectoryRequest
-	26, // 29: sandkeeper.v1.FileService.MoveFile:input_type -> sandkeeper.v1.MoveFileRequest
-	28, // 30: sandkeeper.v1.FileService.RemoveFile:input_type -> sandkeeper.v1.RemoveFileRequest
-	31, // 31: sandkeeper.v1.FileService.UploadArchive:input_type -> sandkeeper.v1.UploadArchiveRequest
-	33, // 32: sandkeeper.v1.FileService.DownloadArchive:input_type -> sandkeeper.v1.DownloadArchiveRequest
-	5,  // 33: sandkeeper.v1.FileService.ReadFile:output_type -> sandkeeper.v1.ReadFileResponse
-	8,  // 34: sandkeeper.v1.FileService.WriteFile:output_type -> sandkeeper.v1.WriteFileResponse
-	10, // 35: sandkeeper.v1.FileService.StatFile:output_type -> sandkeeper.v1.StatFileResponse
-	12, // 36: sandkeeper.v1.FileService.ListDirectory:output_type -> sandkeeper.v1.ListDirectoryResponse
-	15, // 37: sandkeeper.v1.FileService.EditFile:output_type -> sandkeeper.v1.EditFileResponse
-	18, // 38: sandkeeper.v1.FileService.SearchFiles:output_type -> sandkeeper.v1.SearchFilesResponse
-	23, // 39: sandkeeper.v1.FileService.WatchFiles:output_type -> sandkeeper.v1.WatchFilesResponse
-	25, // 40: sandkeeper.v1.FileService.MakeDirectory:output_type -> sandkeeper.v1.MakeDirectoryResponse
-	27, // 41: sandkeeper.v1.FileService.MoveFile:output_type -> sandkeeper.v1.MoveFileResponse
-	29, // 42: sandkeeper.v1.FileService.RemoveFile:output_type -> sandkeeper.v1.RemoveFileResponse
-	32, // 43: sandkeeper.v1.FileService.UploadArchive:output_type -> sandkeeper.v1.UploadArchiveResponse
-	34, // 44: sandkeeper.v1.FileService.DownloadArchive:output_type -> sandkeeper.v1.DownloadArchiveResponse
-	33, // [33:45] is the sub-list for method output_type
-	21, // [21:33] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	36, // 1: sandkeeper.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	37, // 2: sandkeeper.v1.ReadFileResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
+	6,  // 3: sandkeeper.v1.WholeFile.header:type_name -> sandkeeper.v1.WriteFileHeader
+	6,  // 4: sandkeeper.v1.WriteFileRequest.header:type_name -> sandkeeper.v1.WriteFileHeader
+	3,  // 5: sandkeeper.v1.WriteFileRequest.commit:type_name -> sandkeeper.v1.Commit
+	7,  // 6: sandkeeper.v1.WriteFileRequest.whole:type_name -> sandkeeper.v1.WholeFile
+	2,  // 7: sandkeeper.v1.WriteFileResponse.file:type_name -> sandkeeper.v1.FileInfo
+	2,  // 8: sandkeeper.v1.StatFileResponse.file:type_name -> sandkeeper.v1.FileInfo
+	2,  // 9: sandkeeper.v1.ListDirectoryResponse.entries:type_name -> sandkeeper.v1.FileInfo
+	14, // 10: sandkeeper.v1.EditFileRequest.edits:type_name -> sandkeeper.v1.Edit
+	2,  // 11: sandkeeper.v1.EditFileResponse.file:type_name -> sandkeeper.v1.FileInfo
+	18, // 12: sandkeeper.v1.SearchFilesResponse.matches:type_name -> sandkeeper.v1.SearchMatch
+	1,  // 13: sandkeeper.v1.FileChange.kind:type_name -> sandkeeper.v1.FileChangeKind
+	22, // 14: sandkeeper.v1.WatchFilesResponse.ready:type_name -> sandkeeper.v1.WatchReady
+	21, // 15: sandkeeper.v1.WatchFilesResponse.change:type_name -> sandkeeper.v1.FileChange
+	23, // 16: sandkeeper.v1.WatchFilesResponse.overflow:type_name -> sandkeeper.v1.WatchOverflow
+	37, // 17: sandkeeper.v1.WatchFilesResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
+	2,  // 18: sandkeeper.v1.MakeDirectoryResponse.file:type_name -> sandkeeper.v1.FileInfo
+	2,  // 19: sandkeeper.v1.MoveFileResponse.file:type_name -> sandkeeper.v1.FileInfo
+	31, // 20: sandkeeper.v1.UploadArchiveRequest.header:type_name -> sandkeeper.v1.UploadArchiveHeader
+	3,  // 21: sandkeeper.v1.UploadArchiveRequest.commit:type_name -> sandkeeper.v1.Commit
+	37, // 22: sandkeeper.v1.DownloadArchiveResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
+	4,  // 23: sandkeeper.v1.FileService.ReadFile:input_type -> sandkeeper.v1.ReadFileRequest
+	8,  // 24: sandkeeper.v1.FileService.WriteFile:input_type -> sandkeeper.v1.WriteFileRequest
+	10, // 25: sandkeeper.v1.FileService.StatFile:input_type -> sandkeeper.v1.StatFileRequest
+	12, // 26: sandkeeper.v1.FileService.ListDirectory:input_type -> sandkeeper.v1.ListDirectoryRequest
+	15, // 27: sandkeeper.v1.FileService.EditFile:input_type -> sandkeeper.v1.EditFileRequest
+	17, // 28: sandkeeper.v1.FileService.SearchFiles:input_type -> sandkeeper.v1.SearchFilesRequest
+	20, // 29: sandkeeper.v1.FileService.WatchFiles:input_type -> sandkeeper.v1.WatchFilesRequest
+	25, // 30: sandkeeper.v1.FileService.MakeDirectory:input_type -> sandkeeper.v1.MakeDirectoryRequest
+	27, // 31: sandkeeper.v1.FileService.MoveFile:input_type -> sandkeeper.v1.MoveFileRequest
+	29, // 32: sandkeeper.v1.FileService.RemoveFile:input_type -> sandkeeper.v1.RemoveFileRequest
+	32, // 33: sandkeeper.v1.FileService.UploadArchive:input_type -> sandkeeper.v1.UploadArchiveRequest
+	34, // 34: sandkeeper.v1.FileService.DownloadArchive:input_type -> sandkeeper.v1.DownloadArchiveRequest
+	5,  // 35: sandkeeper.v1.FileService.ReadFile:output_type -> sandkeeper.v1.ReadFileResponse
+	9,  // 36: sandkeeper.v1.FileService.WriteFile:output_type -> sandkeeper.v1.WriteFileResponse
+	11, // 37: sandkeeper.v1.FileService.StatFile:output_type -> sandkeeper.v1.StatFileResponse
+	13, // 38: sandkeeper.v1.FileService.ListDirectory:output_type -> sandkeeper.v1.ListDirectoryResponse
+	16, // 39: sandkeeper.v1.FileService.EditFile:output_type -> sandkeeper.v1.EditFileResponse
+	19, // 40: sandkeeper.v1.FileService.SearchFiles:output_type -> sandkeeper.v1.SearchFilesResponse
+	24, // 41: sandkeeper.v1.FileService.WatchFiles:output_type -> sandkeeper.v1.WatchFilesResponse
+	26, // 42: sandkeeper.v1.FileService.MakeDirectory:output_type -> sandkeeper.v1.MakeDirectoryResponse
+	28, // 43: sandkeeper.v1.FileService.MoveFile:output_type -> sandkeeper.v1.MoveFileResponse
+	30, // 44: sandkeeper.v1.FileService.RemoveFile:output_type -> sandkeeper.v1.RemoveFileResponse
+	33, // 45: sandkeeper.v1.FileService.UploadArchive:output_type -> sandkeeper.v1.UploadArchiveResponse
+	35, // 46: sandkeeper.v1.FileService.DownloadArchive:output_type -> sandkeeper.v1.DownloadArchiveResponse
+	35, // [35:47] is the sub-list for method output_type
+	23, // [23:35] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_sandkeeper_v1_file_service_proto_init() }
@@ -2735,24 +2814,25 @@ func file_sandkeeper_v1_file_service_proto_init() {
 		(*ReadFileResponse_KeepAlive)(nil),
 	}
 	file_sandkeeper_v1_file_service_proto_msgTypes[4].OneofWrappers = []any{}
-	file_sandkeeper_v1_file_service_proto_msgTypes[5].OneofWrappers = []any{
+	file_sandkeeper_v1_file_service_proto_msgTypes[6].OneofWrappers = []any{
 		(*WriteFileRequest_Header)(nil),
 		(*WriteFileRequest_Data)(nil),
 		(*WriteFileRequest_Commit)(nil),
+		(*WriteFileRequest_Whole)(nil),
 	}
-	file_sandkeeper_v1_file_service_proto_msgTypes[21].OneofWrappers = []any{
+	file_sandkeeper_v1_file_service_proto_msgTypes[22].OneofWrappers = []any{
 		(*WatchFilesResponse_Ready)(nil),
 		(*WatchFilesResponse_Change)(nil),
 		(*WatchFilesResponse_Overflow)(nil),
 		(*WatchFilesResponse_KeepAlive)(nil),
 	}
-	file_sandkeeper_v1_file_service_proto_msgTypes[22].OneofWrappers = []any{}
-	file_sandkeeper_v1_file_service_proto_msgTypes[29].OneofWrappers = []any{
+	file_sandkeeper_v1_file_service_proto_msgTypes[23].OneofWrappers = []any{}
+	file_sandkeeper_v1_file_service_proto_msgTypes[30].OneofWrappers = []any{
 		(*UploadArchiveRequest_Header)(nil),
 		(*UploadArchiveRequest_Data)(nil),
 		(*UploadArchiveRequest_Commit)(nil),
 	}
-	file_sandkeeper_v1_file_service_proto_msgTypes[32].OneofWrappers = []any{
+	file_sandkeeper_v1_file_service_proto_msgTypes[33].OneofWrappers = []any{
 		(*DownloadArchiveResponse_Data)(nil),
 		(*DownloadArchiveResponse_KeepAlive)(nil),
 	}
@@ -2762,7 +2842,7 @@ func file_sandkeeper_v1_file_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sandkeeper_v1_file_service_proto_rawDesc), len(file_sandkeeper_v1_file_service_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   33,
+			NumMessages:   34,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -874,7 +874,11 @@ type StreamExecRequest struct {
 	OpenStdin bool `protobuf:"varint,7,opt,name=open_stdin,json=openStdin,proto3" json:"open_stdin,omitempty"`
 	// Run on a terminal of this size, as in StartCommand: a script gets a copy of the shell's state. A
 	// terminal with no input or output does not keep the sandbox from stopping when idle.
-	Terminal      *Terminal `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	Terminal *Terminal `protobuf:"bytes,8,opt,name=terminal,proto3" json:"terminal,omitempty"`
+	// For a caller that only collects the output. Nothing is sent until the command ends or has written some
+	// kilobytes, and then one `whole` may take the place of all other messages. It is ignored with `open_stdin`
+	// or a terminal.
+	AcceptWhole   bool `protobuf:"varint,9,opt,name=accept_whole,json=acceptWhole,proto3" json:"accept_whole,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -965,9 +969,80 @@ func (x *StreamExecRequest) GetTerminal() *Terminal {
 	return nil
 }
 
+func (x *StreamExecRequest) GetAcceptWhole() bool {
+	if x != nil {
+		return x.AcceptWhole
+	}
+	return false
+}
+
+// All the messages of a command that wrote little, as one.
+type WholeCommand struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The command was accepted.
+	Started *CommandStarted `protobuf:"bytes,1,opt,name=started,proto3" json:"started,omitempty"`
+	// Its output, in order.
+	Output []*OutputChunk `protobuf:"bytes,2,rep,name=output,proto3" json:"output,omitempty"`
+	// How it ended.
+	Result        *CommandResult `protobuf:"bytes,3,opt,name=result,proto3" json:"result,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WholeCommand) Reset() {
+	*x = WholeCommand{}
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WholeCommand) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WholeCommand) ProtoMessage() {}
+
+func (x *WholeCommand) ProtoReflect() protoreflect.Message {
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WholeCommand.ProtoReflect.Descriptor instead.
+func (*WholeCommand) Descriptor() ([]byte, []int) {
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *WholeCommand) GetStarted() *CommandStarted {
+	if x != nil {
+		return x.Started
+	}
+	return nil
+}
+
+func (x *WholeCommand) GetOutput() []*OutputChunk {
+	if x != nil {
+		return x.Output
+	}
+	return nil
+}
+
+func (x *WholeCommand) GetResult() *CommandResult {
+	if x != nil {
+		return x.Result
+	}
+	return nil
+}
+
 type StreamExecResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One `started`, any number of `output`, one `result`.
+	// One `started`, any number of `output`, one `result`. Or one `whole`.
 	//
 	// Types that are valid to be assigned to Message:
 	//
@@ -975,6 +1050,7 @@ type StreamExecResponse struct {
 	//	*StreamExecResponse_Output
 	//	*StreamExecResponse_Result
 	//	*StreamExecResponse_KeepAlive
+	//	*StreamExecResponse_Whole
 	Message       isStreamExecResponse_Message `protobuf_oneof:"message"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -982,7 +1058,7 @@ type StreamExecResponse struct {
 
 func (x *StreamExecResponse) Reset() {
 	*x = StreamExecResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[14]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -994,7 +1070,7 @@ func (x *StreamExecResponse) String() string {
 func (*StreamExecResponse) ProtoMessage() {}
 
 func (x *StreamExecResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[14]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1007,7 +1083,7 @@ func (x *StreamExecResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamExecResponse.ProtoReflect.Descriptor instead.
 func (*StreamExecResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{14}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StreamExecResponse) GetMessage() isStreamExecResponse_Message {
@@ -1053,6 +1129,15 @@ func (x *StreamExecResponse) GetKeepAlive() *KeepAlive {
 	return nil
 }
 
+func (x *StreamExecResponse) GetWhole() *WholeCommand {
+	if x != nil {
+		if x, ok := x.Message.(*StreamExecResponse_Whole); ok {
+			return x.Whole
+		}
+	}
+	return nil
+}
+
 type isStreamExecResponse_Message interface {
 	isStreamExecResponse_Message()
 }
@@ -1077,6 +1162,11 @@ type StreamExecResponse_KeepAlive struct {
 	KeepAlive *KeepAlive `protobuf:"bytes,4,opt,name=keep_alive,json=keepAlive,proto3,oneof"`
 }
 
+type StreamExecResponse_Whole struct {
+	// Only with `accept_whole`.
+	Whole *WholeCommand `protobuf:"bytes,5,opt,name=whole,proto3,oneof"`
+}
+
 func (*StreamExecResponse_Started) isStreamExecResponse_Message() {}
 
 func (*StreamExecResponse_Output) isStreamExecResponse_Message() {}
@@ -1084,6 +1174,8 @@ func (*StreamExecResponse_Output) isStreamExecResponse_Message() {}
 func (*StreamExecResponse_Result) isStreamExecResponse_Message() {}
 
 func (*StreamExecResponse_KeepAlive) isStreamExecResponse_Message() {}
+
+func (*StreamExecResponse_Whole) isStreamExecResponse_Message() {}
 
 type StartCommandRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1113,7 +1205,7 @@ type StartCommandRequest struct {
 
 func (x *StartCommandRequest) Reset() {
 	*x = StartCommandRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[15]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1125,7 +1217,7 @@ func (x *StartCommandRequest) String() string {
 func (*StartCommandRequest) ProtoMessage() {}
 
 func (x *StartCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[15]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1138,7 +1230,7 @@ func (x *StartCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartCommandRequest.ProtoReflect.Descriptor instead.
 func (*StartCommandRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{15}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *StartCommandRequest) GetSandboxId() string {
@@ -1214,7 +1306,7 @@ type StartCommandResponse struct {
 
 func (x *StartCommandResponse) Reset() {
 	*x = StartCommandResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[16]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1226,7 +1318,7 @@ func (x *StartCommandResponse) String() string {
 func (*StartCommandResponse) ProtoMessage() {}
 
 func (x *StartCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[16]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1239,7 +1331,7 @@ func (x *StartCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartCommandResponse.ProtoReflect.Descriptor instead.
 func (*StartCommandResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{16}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *StartCommandResponse) GetCommand() *Command {
@@ -1263,7 +1355,7 @@ type StreamCommandRequest struct {
 
 func (x *StreamCommandRequest) Reset() {
 	*x = StreamCommandRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[17]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1275,7 +1367,7 @@ func (x *StreamCommandRequest) String() string {
 func (*StreamCommandRequest) ProtoMessage() {}
 
 func (x *StreamCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[17]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1288,7 +1380,7 @@ func (x *StreamCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamCommandRequest.ProtoReflect.Descriptor instead.
 func (*StreamCommandRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{17}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StreamCommandRequest) GetSandboxId() string {
@@ -1328,7 +1420,7 @@ type StreamCommandResponse struct {
 
 func (x *StreamCommandResponse) Reset() {
 	*x = StreamCommandResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[18]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1340,7 +1432,7 @@ func (x *StreamCommandResponse) String() string {
 func (*StreamCommandResponse) ProtoMessage() {}
 
 func (x *StreamCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[18]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1353,7 +1445,7 @@ func (x *StreamCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamCommandResponse.ProtoReflect.Descriptor instead.
 func (*StreamCommandResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{18}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StreamCommandResponse) GetMessage() isStreamCommandResponse_Message {
@@ -1427,7 +1519,7 @@ type GetCommandRequest struct {
 
 func (x *GetCommandRequest) Reset() {
 	*x = GetCommandRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[19]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1439,7 +1531,7 @@ func (x *GetCommandRequest) String() string {
 func (*GetCommandRequest) ProtoMessage() {}
 
 func (x *GetCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[19]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1452,7 +1544,7 @@ func (x *GetCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCommandRequest.ProtoReflect.Descriptor instead.
 func (*GetCommandRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{19}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetCommandRequest) GetSandboxId() string {
@@ -1479,7 +1571,7 @@ type GetCommandResponse struct {
 
 func (x *GetCommandResponse) Reset() {
 	*x = GetCommandResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[20]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1491,7 +1583,7 @@ func (x *GetCommandResponse) String() string {
 func (*GetCommandResponse) ProtoMessage() {}
 
 func (x *GetCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[20]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1504,7 +1596,7 @@ func (x *GetCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCommandResponse.ProtoReflect.Descriptor instead.
 func (*GetCommandResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{20}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetCommandResponse) GetCommand() *Command {
@@ -1530,7 +1622,7 @@ type ListCommandsRequest struct {
 
 func (x *ListCommandsRequest) Reset() {
 	*x = ListCommandsRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[21]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1542,7 +1634,7 @@ func (x *ListCommandsRequest) String() string {
 func (*ListCommandsRequest) ProtoMessage() {}
 
 func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[21]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1555,7 +1647,7 @@ func (x *ListCommandsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsRequest.ProtoReflect.Descriptor instead.
 func (*ListCommandsRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{21}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ListCommandsRequest) GetSandboxId() string {
@@ -1598,7 +1690,7 @@ type ListCommandsResponse struct {
 
 func (x *ListCommandsResponse) Reset() {
 	*x = ListCommandsResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[22]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1610,7 +1702,7 @@ func (x *ListCommandsResponse) String() string {
 func (*ListCommandsResponse) ProtoMessage() {}
 
 func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[22]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1623,7 +1715,7 @@ func (x *ListCommandsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCommandsResponse.ProtoReflect.Descriptor instead.
 func (*ListCommandsResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{22}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListCommandsResponse) GetCommands() []*Command {
@@ -1659,7 +1751,7 @@ type WriteStdinRequest struct {
 
 func (x *WriteStdinRequest) Reset() {
 	*x = WriteStdinRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[23]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1671,7 +1763,7 @@ func (x *WriteStdinRequest) String() string {
 func (*WriteStdinRequest) ProtoMessage() {}
 
 func (x *WriteStdinRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[23]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1684,7 +1776,7 @@ func (x *WriteStdinRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteStdinRequest.ProtoReflect.Descriptor instead.
 func (*WriteStdinRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{23}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *WriteStdinRequest) GetSandboxId() string {
@@ -1732,7 +1824,7 @@ type WriteStdinResponse struct {
 
 func (x *WriteStdinResponse) Reset() {
 	*x = WriteStdinResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[24]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1744,7 +1836,7 @@ func (x *WriteStdinResponse) String() string {
 func (*WriteStdinResponse) ProtoMessage() {}
 
 func (x *WriteStdinResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[24]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1757,7 +1849,7 @@ func (x *WriteStdinResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteStdinResponse.ProtoReflect.Descriptor instead.
 func (*WriteStdinResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{24}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *WriteStdinResponse) GetNextOffset() int64 {
@@ -1783,7 +1875,7 @@ type ResizeTerminalRequest struct {
 
 func (x *ResizeTerminalRequest) Reset() {
 	*x = ResizeTerminalRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[25]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1795,7 +1887,7 @@ func (x *ResizeTerminalRequest) String() string {
 func (*ResizeTerminalRequest) ProtoMessage() {}
 
 func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[25]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1808,7 +1900,7 @@ func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{25}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ResizeTerminalRequest) GetSandboxId() string {
@@ -1847,7 +1939,7 @@ type ResizeTerminalResponse struct {
 
 func (x *ResizeTerminalResponse) Reset() {
 	*x = ResizeTerminalResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[26]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1859,7 +1951,7 @@ func (x *ResizeTerminalResponse) String() string {
 func (*ResizeTerminalResponse) ProtoMessage() {}
 
 func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[26]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1872,7 +1964,7 @@ func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{26}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{27}
 }
 
 type KillCommandRequest struct {
@@ -1891,7 +1983,7 @@ type KillCommandRequest struct {
 
 func (x *KillCommandRequest) Reset() {
 	*x = KillCommandRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[27]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1903,7 +1995,7 @@ func (x *KillCommandRequest) String() string {
 func (*KillCommandRequest) ProtoMessage() {}
 
 func (x *KillCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[27]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1916,7 +2008,7 @@ func (x *KillCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KillCommandRequest.ProtoReflect.Descriptor instead.
 func (*KillCommandRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{27}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *KillCommandRequest) GetSandboxId() string {
@@ -1950,7 +2042,7 @@ type KillCommandResponse struct {
 
 func (x *KillCommandResponse) Reset() {
 	*x = KillCommandResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[28]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1962,7 +2054,7 @@ func (x *KillCommandResponse) String() string {
 func (*KillCommandResponse) ProtoMessage() {}
 
 func (x *KillCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[28]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1975,7 +2067,7 @@ func (x *KillCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KillCommandResponse.ProtoReflect.Descriptor instead.
 func (*KillCommandResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{28}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *KillCommandResponse) GetCommand() *Command {
@@ -2010,7 +2102,7 @@ type RunCodeRequest struct {
 
 func (x *RunCodeRequest) Reset() {
 	*x = RunCodeRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[29]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2022,7 +2114,7 @@ func (x *RunCodeRequest) String() string {
 func (*RunCodeRequest) ProtoMessage() {}
 
 func (x *RunCodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[29]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2035,7 +2127,7 @@ func (x *RunCodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunCodeRequest.ProtoReflect.Descriptor instead.
 func (*RunCodeRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{29}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *RunCodeRequest) GetSandboxId() string {
@@ -2107,7 +2199,7 @@ type RunCodeResponse struct {
 
 func (x *RunCodeResponse) Reset() {
 	*x = RunCodeResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[30]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2119,7 +2211,7 @@ func (x *RunCodeResponse) String() string {
 func (*RunCodeResponse) ProtoMessage() {}
 
 func (x *RunCodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[30]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2132,7 +2224,7 @@ func (x *RunCodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RunCodeResponse.ProtoReflect.Descriptor instead.
 func (*RunCodeResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{30}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *RunCodeResponse) GetCommandId() string {
@@ -2201,7 +2293,7 @@ type StreamCodeRequest struct {
 
 func (x *StreamCodeRequest) Reset() {
 	*x = StreamCodeRequest{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[31]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2213,7 +2305,7 @@ func (x *StreamCodeRequest) String() string {
 func (*StreamCodeRequest) ProtoMessage() {}
 
 func (x *StreamCodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[31]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2226,7 +2318,7 @@ func (x *StreamCodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamCodeRequest.ProtoReflect.Descriptor instead.
 func (*StreamCodeRequest) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{31}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *StreamCodeRequest) GetSandboxId() string {
@@ -2291,7 +2383,7 @@ type CodeEnd struct {
 
 func (x *CodeEnd) Reset() {
 	*x = CodeEnd{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[32]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2303,7 +2395,7 @@ func (x *CodeEnd) String() string {
 func (*CodeEnd) ProtoMessage() {}
 
 func (x *CodeEnd) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[32]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2316,7 +2408,7 @@ func (x *CodeEnd) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CodeEnd.ProtoReflect.Descriptor instead.
 func (*CodeEnd) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{32}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *CodeEnd) GetResult() *CommandResult {
@@ -2352,7 +2444,7 @@ type StreamCodeResponse struct {
 
 func (x *StreamCodeResponse) Reset() {
 	*x = StreamCodeResponse{}
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[33]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2364,7 +2456,7 @@ func (x *StreamCodeResponse) String() string {
 func (*StreamCodeResponse) ProtoMessage() {}
 
 func (x *StreamCodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[33]
+	mi := &file_sandkeeper_v1_session_service_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2377,7 +2469,7 @@ func (x *StreamCodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamCodeResponse.ProtoReflect.Descriptor instead.
 func (*StreamCodeResponse) Descriptor() ([]byte, []int) {
-	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{33}
+	return file_sandkeeper_v1_session_service_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *StreamCodeResponse) GetMessage() isStreamCodeResponse_Message {
@@ -2543,7 +2635,7 @@ const file_sandkeeper_v1_session_service_proto_rawDesc = "" +
 	"\x06result\x18\x03 \x01(\v2\x1c.sandkeeper.v1.CommandResultR\x06result\x125\n" +
 	"\x06stdout\x18\x04 \x01(\v2\x1d.sandkeeper.v1.CapturedOutputR\x06stdout\x125\n" +
 	"\x06stderr\x18\x05 \x01(\v2\x1d.sandkeeper.v1.CapturedOutputR\x06stderr\x12.\n" +
-	"\x05order\x18\x06 \x03(\v2\x18.sandkeeper.v1.OutputRunR\x05order\"\xb8\x02\n" +
+	"\x05order\x18\x06 \x03(\v2\x18.sandkeeper.v1.OutputRunR\x05order\"\xdb\x02\n" +
 	"\x11StreamExecRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1d\n" +
@@ -2556,13 +2648,19 @@ const file_sandkeeper_v1_session_service_proto_rawDesc = "" +
 	"\x06offset\x18\x06 \x01(\x03R\x06offset\x12\x1d\n" +
 	"\n" +
 	"open_stdin\x18\a \x01(\bR\topenStdin\x123\n" +
-	"\bterminal\x18\b \x01(\v2\x17.sandkeeper.v1.TerminalR\bterminal\"\x83\x02\n" +
+	"\bterminal\x18\b \x01(\v2\x17.sandkeeper.v1.TerminalR\bterminal\x12!\n" +
+	"\faccept_whole\x18\t \x01(\bR\vacceptWhole\"\xb1\x01\n" +
+	"\fWholeCommand\x127\n" +
+	"\astarted\x18\x01 \x01(\v2\x1d.sandkeeper.v1.CommandStartedR\astarted\x122\n" +
+	"\x06output\x18\x02 \x03(\v2\x1a.sandkeeper.v1.OutputChunkR\x06output\x124\n" +
+	"\x06result\x18\x03 \x01(\v2\x1c.sandkeeper.v1.CommandResultR\x06result\"\xb8\x02\n" +
 	"\x12StreamExecResponse\x129\n" +
 	"\astarted\x18\x01 \x01(\v2\x1d.sandkeeper.v1.CommandStartedH\x00R\astarted\x124\n" +
 	"\x06output\x18\x02 \x01(\v2\x1a.sandkeeper.v1.OutputChunkH\x00R\x06output\x126\n" +
 	"\x06result\x18\x03 \x01(\v2\x1c.sandkeeper.v1.CommandResultH\x00R\x06result\x129\n" +
 	"\n" +
-	"keep_alive\x18\x04 \x01(\v2\x18.sandkeeper.v1.KeepAliveH\x00R\tkeepAliveB\t\n" +
+	"keep_alive\x18\x04 \x01(\v2\x18.sandkeeper.v1.KeepAliveH\x00R\tkeepAlive\x123\n" +
+	"\x05whole\x18\x05 \x01(\v2\x1b.sandkeeper.v1.WholeCommandH\x00R\x05wholeB\t\n" +
 	"\amessage\"\xd4\x02\n" +
 	"\x13StartCommandRequest\x12\x1d\n" +
 	"\n" +
@@ -2717,7 +2815,7 @@ func file_sandkeeper_v1_session_service_proto_rawDescGZIP() []byte {
 	return file_sandkeeper_v1_session_service_proto_rawDescData
 }
 
-var file_sandkeeper_v1_session_service_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_sandkeeper_v1_session_service_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_sandkeeper_v1_session_service_proto_goTypes = []any{
 	(*Session)(nil),                // 0: sandkeeper.v1.Session
 	(*Terminal)(nil),               // 1: sandkeeper.v1.Terminal
@@ -2733,111 +2831,116 @@ var file_sandkeeper_v1_session_service_proto_goTypes = []any{
 	(*ExecRequest)(nil),            // 11: sandkeeper.v1.ExecRequest
 	(*ExecResponse)(nil),           // 12: sandkeeper.v1.ExecResponse
 	(*StreamExecRequest)(nil),      // 13: sandkeeper.v1.StreamExecRequest
-	(*StreamExecResponse)(nil),     // 14: sandkeeper.v1.StreamExecResponse
-	(*StartCommandRequest)(nil),    // 15: sandkeeper.v1.StartCommandRequest
-	(*StartCommandResponse)(nil),   // 16: sandkeeper.v1.StartCommandResponse
-	(*StreamCommandRequest)(nil),   // 17: sandkeeper.v1.StreamCommandRequest
-	(*StreamCommandResponse)(nil),  // 18: sandkeeper.v1.StreamCommandResponse
-	(*GetCommandRequest)(nil),      // 19: sandkeeper.v1.GetCommandRequest
-	(*GetCommandResponse)(nil),     // 20: sandkeeper.v1.GetCommandResponse
-	(*ListCommandsRequest)(nil),    // 21: sandkeeper.v1.ListCommandsRequest
-	(*ListCommandsResponse)(nil),   // 22: sandkeeper.v1.ListCommandsResponse
-	(*WriteStdinRequest)(nil),      // 23: sandkeeper.v1.WriteStdinRequest
-	(*WriteStdinResponse)(nil),     // 24: sandkeeper.v1.WriteStdinResponse
-	(*ResizeTerminalRequest)(nil),  // 25: sandkeeper.v1.ResizeTerminalRequest
-	(*ResizeTerminalResponse)(nil), // 26: sandkeeper.v1.ResizeTerminalResponse
-	(*KillCommandRequest)(nil),     // 27: sandkeeper.v1.KillCommandRequest
-	(*KillCommandResponse)(nil),    // 28: sandkeeper.v1.KillCommandResponse
-	(*RunCodeRequest)(nil),         // 29: sandkeeper.v1.RunCodeRequest
-	(*RunCodeResponse)(nil),        // 30: sandkeeper.v1.RunCodeResponse
-	(*StreamCodeRequest)(nil),      // 31: sandkeeper.v1.StreamCodeRequest
-	(*CodeEnd)(nil),                // 32: sandkeeper.v1.CodeEnd
-	(*StreamCodeResponse)(nil),     // 33: sandkeeper.v1.StreamCodeResponse
-	nil,                            // 34: sandkeeper.v1.Session.EnvEntry
-	nil,                            // 35: sandkeeper.v1.CreateSessionRequest.EnvEntry
-	(*timestamppb.Timestamp)(nil),  // 36: google.protobuf.Timestamp
-	(*CommandSpec)(nil),            // 37: sandkeeper.v1.CommandSpec
-	(*CommandResult)(nil),          // 38: sandkeeper.v1.CommandResult
-	(*CapturedOutput)(nil),         // 39: sandkeeper.v1.CapturedOutput
-	(*OutputRun)(nil),              // 40: sandkeeper.v1.OutputRun
-	(*OutputChunk)(nil),            // 41: sandkeeper.v1.OutputChunk
-	(*KeepAlive)(nil),              // 42: sandkeeper.v1.KeepAlive
-	(*Command)(nil),                // 43: sandkeeper.v1.Command
-	(*durationpb.Duration)(nil),    // 44: google.protobuf.Duration
-	(*CodeOutput)(nil),             // 45: sandkeeper.v1.CodeOutput
+	(*WholeCommand)(nil),           // 14: sandkeeper.v1.WholeCommand
+	(*StreamExecResponse)(nil),     // 15: sandkeeper.v1.StreamExecResponse
+	(*StartCommandRequest)(nil),    // 16: sandkeeper.v1.StartCommandRequest
+	(*StartCommandResponse)(nil),   // 17: sandkeeper.v1.StartCommandResponse
+	(*StreamCommandRequest)(nil),   // 18: sandkeeper.v1.StreamCommandRequest
+	(*StreamCommandResponse)(nil),  // 19: sandkeeper.v1.StreamCommandResponse
+	(*GetCommandRequest)(nil),      // 20: sandkeeper.v1.GetCommandRequest
+	(*GetCommandResponse)(nil),     // 21: sandkeeper.v1.GetCommandResponse
+	(*ListCommandsRequest)(nil),    // 22: sandkeeper.v1.ListCommandsRequest
+	(*ListCommandsResponse)(nil),   // 23: sandkeeper.v1.ListCommandsResponse
+	(*WriteStdinRequest)(nil),      // 24: sandkeeper.v1.WriteStdinRequest
+	(*WriteStdinResponse)(nil),     // 25: sandkeeper.v1.WriteStdinResponse
+	(*ResizeTerminalRequest)(nil),  // 26: sandkeeper.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil), // 27: sandkeeper.v1.ResizeTerminalResponse
+	(*KillCommandRequest)(nil),     // 28: sandkeeper.v1.KillCommandRequest
+	(*KillCommandResponse)(nil),    // 29: sandkeeper.v1.KillCommandResponse
+	(*RunCodeRequest)(nil),         // 30: sandkeeper.v1.RunCodeRequest
+	(*RunCodeResponse)(nil),        // 31: sandkeeper.v1.RunCodeResponse
+	(*StreamCodeRequest)(nil),      // 32: sandkeeper.v1.StreamCodeRequest
+	(*CodeEnd)(nil),                // 33: sandkeeper.v1.CodeEnd
+	(*StreamCodeResponse)(nil),     // 34: sandkeeper.v1.StreamCodeResponse
+	nil,                            // 35: sandkeeper.v1.Session.EnvEntry
+	nil,                            // 36: sandkeeper.v1.CreateSessionRequest.EnvEntry
+	(*timestamppb.Timestamp)(nil),  // 37: google.protobuf.Timestamp
+	(*CommandSpec)(nil),            // 38: sandkeeper.v1.CommandSpec
+	(*CommandResult)(nil),          // 39: sandkeeper.v1.CommandResult
+	(*CapturedOutput)(nil),         // 40: sandkeeper.v1.CapturedOutput
+	(*OutputRun)(nil),              // 41: sandkeeper.v1.OutputRun
+	(*OutputChunk)(nil),            // 42: sandkeeper.v1.OutputChunk
+	(*KeepAlive)(nil),              // 43: sandkeeper.v1.KeepAlive
+	(*Command)(nil),                // 44: sandkeeper.v1.Command
+	(*durationpb.Duration)(nil),    // 45: google.protobuf.Duration
+	(*CodeOutput)(nil),             // 46: sandkeeper.v1.CodeOutput
 }
 var file_sandkeeper_v1_session_service_proto_depIdxs = []int32{
-	34, // 0: sandkeeper.v1.Session.env:type_name -> sandkeeper.v1.Session.EnvEntry
-	36, // 1: sandkeeper.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	35, // 2: sandkeeper.v1.CreateSessionRequest.env:type_name -> sandkeeper.v1.CreateSessionRequest.EnvEntry
+	35, // 0: sandkeeper.v1.Session.env:type_name -> sandkeeper.v1.Session.EnvEntry
+	37, // 1: sandkeeper.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	36, // 2: sandkeeper.v1.CreateSessionRequest.env:type_name -> sandkeeper.v1.CreateSessionRequest.EnvEntry
 	0,  // 3: sandkeeper.v1.CreateSessionResponse.session:type_name -> sandkeeper.v1.Session
 	0,  // 4: sandkeeper.v1.GetSessionResponse.session:type_name -> sandkeeper.v1.Session
 	0,  // 5: sandkeeper.v1.ListSessionsResponse.sessions:type_name -> sandkeeper.v1.Session
-	36, // 6: sandkeeper.v1.DeleteSessionResponse.timestamp:type_name -> google.protobuf.Timestamp
-	37, // 7: sandkeeper.v1.ExecRequest.command:type_name -> sandkeeper.v1.CommandSpec
-	38, // 8: sandkeeper.v1.ExecResponse.result:type_name -> sandkeeper.v1.CommandResult
-	39, // 9: sandkeeper.v1.ExecResponse.stdout:type_name -> sandkeeper.v1.CapturedOutput
-	39, // 10: sandkeeper.v1.ExecResponse.stderr:type_name -> sandkeeper.v1.CapturedOutput
-	40, // 11: sandkeeper.v1.ExecResponse.order:type_name -> sandkeeper.v1.OutputRun
-	37, // 12: sandkeeper.v1.StreamExecRequest.command:type_name -> sandkeeper.v1.CommandSpec
+	37, // 6: sandkeeper.v1.DeleteSessionResponse.timestamp:type_name -> google.protobuf.Timestamp
+	38, // 7: sandkeeper.v1.ExecRequest.command:type_name -> sandkeeper.v1.CommandSpec
+	39, // 8: sandkeeper.v1.ExecResponse.result:type_name -> sandkeeper.v1.CommandResult
+	40, // 9: sandkeeper.v1.ExecResponse.stdout:type_name -> sandkeeper.v1.CapturedOutput
+	40, // 10: sandkeeper.v1.ExecResponse.stderr:type_name -> sandkeeper.v1.CapturedOutput
+	41, // 11: sandkeeper.v1.ExecResponse.order:type_name -> sandkeeper.v1.OutputRun
+	38, // 12: sandkeeper.v1.StreamExecRequest.command:type_name -> sandkeeper.v1.CommandSpec
 	1,  // 13: sandkeeper.v1.StreamExecRequest.terminal:type_name -> sandkeeper.v1.Terminal
-	2,  // 14: sandkeeper.v1.StreamExecResponse.started:type_name -> sandkeeper.v1.CommandStarted
-	41, // 15: sandkeeper.v1.StreamExecResponse.output:type_name -> sandkeeper.v1.OutputChunk
-	38, // 16: sandkeeper.v1.StreamExecResponse.result:type_name -> sandkeeper.v1.CommandResult
-	42, // 17: sandkeeper.v1.StreamExecResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
-	37, // 18: sandkeeper.v1.StartCommandRequest.command:type_name -> sandkeeper.v1.CommandSpec
-	1,  // 19: sandkeeper.v1.StartCommandRequest.terminal:type_name -> sandkeeper.v1.Terminal
-	43, // 20: sandkeeper.v1.StartCommandResponse.command:type_name -> sandkeeper.v1.Command
-	41, // 21: sandkeeper.v1.StreamCommandResponse.output:type_name -> sandkeeper.v1.OutputChunk
-	38, // 22: sandkeeper.v1.StreamCommandResponse.result:type_name -> sandkeeper.v1.CommandResult
-	42, // 23: sandkeeper.v1.StreamCommandResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
-	43, // 24: sandkeeper.v1.GetCommandResponse.command:type_name -> sandkeeper.v1.Command
-	43, // 25: sandkeeper.v1.ListCommandsResponse.commands:type_name -> sandkeeper.v1.Command
-	43, // 26: sandkeeper.v1.KillCommandResponse.command:type_name -> sandkeeper.v1.Command
-	44, // 27: sandkeeper.v1.RunCodeRequest.timeout:type_name -> google.protobuf.Duration
-	45, // 28: sandkeeper.v1.RunCodeResponse.outputs:type_name -> sandkeeper.v1.CodeOutput
-	38, // 29: sandkeeper.v1.RunCodeResponse.result:type_name -> sandkeeper.v1.CommandResult
-	44, // 30: sandkeeper.v1.StreamCodeRequest.timeout:type_name -> google.protobuf.Duration
-	38, // 31: sandkeeper.v1.CodeEnd.result:type_name -> sandkeeper.v1.CommandResult
-	2,  // 32: sandkeeper.v1.StreamCodeResponse.started:type_name -> sandkeeper.v1.CommandStarted
-	45, // 33: sandkeeper.v1.StreamCodeResponse.output:type_name -> sandkeeper.v1.CodeOutput
-	32, // 34: sandkeeper.v1.StreamCodeResponse.end:type_name -> sandkeeper.v1.CodeEnd
-	42, // 35: sandkeeper.v1.StreamCodeResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
-	3,  // 36: sandkeeper.v1.SessionService.CreateSession:input_type -> sandkeeper.v1.CreateSessionRequest
-	5,  // 37: sandkeeper.v1.SessionService.GetSession:input_type -> sandkeeper.v1.GetSessionRequest
-	7,  // 38: sandkeeper.v1.SessionService.ListSessions:input_type -> sandkeeper.v1.ListSessionsRequest
-	9,  // 39: sandkeeper.v1.SessionService.DeleteSession:input_type -> sandkeeper.v1.DeleteSessionRequest
-	11, // 40: sandkeeper.v1.SessionService.Exec:input_type -> sandkeeper.v1.ExecRequest
-	13, // 41: sandkeeper.v1.SessionService.StreamExec:input_type -> sandkeeper.v1.StreamExecRequest
-	15, // 42: sandkeeper.v1.SessionService.StartCommand:input_type -> sandkeeper.v1.StartCommandRequest
-	17, // 43: sandkeeper.v1.SessionService.StreamCommand:input_type -> sandkeeper.v1.StreamCommandRequest
-	19, // 44: sandkeeper.v1.SessionService.GetCommand:input_type -> sandkeeper.v1.GetCommandRequest
-	21, // 45: sandkeeper.v1.SessionService.ListCommands:input_type -> sandkeeper.v1.ListCommandsRequest
-	23, // 46: sandkeeper.v1.SessionService.WriteStdin:input_type -> sandkeeper.v1.WriteStdinRequest
-	25, // 47: sandkeeper.v1.SessionService.ResizeTerminal:input_type -> sandkeeper.v1.ResizeTerminalRequest
-	27, // 48: sandkeeper.v1.SessionService.KillCommand:input_type -> sandkeeper.v1.KillCommandRequest
-	29, // 49: sandkeeper.v1.SessionService.RunCode:input_type -> sandkeeper.v1.RunCodeRequest
-	31, // 50: sandkeeper.v1.SessionService.StreamCode:input_type -> sandkeeper.v1.StreamCodeRequest
-	4,  // 51: sandkeeper.v1.SessionService.CreateSession:output_type -> sandkeeper.v1.CreateSessionResponse
-	6,  // 52: sandkeeper.v1.SessionService.GetSession:output_type -> sandkeeper.v1.GetSessionResponse
-	8,  // 53: sandkeeper.v1.SessionService.ListSessions:output_type -> sandkeeper.v1.ListSessionsResponse
-	10, // 54: sandkeeper.v1.SessionService.DeleteSession:output_type -> sandkeeper.v1.DeleteSessionResponse
-	12, // 55: sandkeeper.v1.SessionService.Exec:output_type -> sandkeeper.v1.ExecResponse
-	14, // 56: sandkeeper.v1.SessionService.StreamExec:output_type -> sandkeeper.v1.StreamExecResponse
-	16, // 57: sandkeeper.v1.SessionService.StartCommand:output_type -> sandkeeper.v1.StartCommandResponse
-	18, // 58: sandkeeper.v1.SessionService.StreamCommand:output_type -> sandkeeper.v1.StreamCommandResponse
-	20, // 59: sandkeeper.v1.SessionService.GetCommand:output_type -> sandkeeper.v1.GetCommandResponse
-	22, // 60: sandkeeper.v1.SessionService.ListCommands:output_type -> sandkeeper.v1.ListCommandsResponse
-	24, // 61: sandkeeper.v1.SessionService.WriteStdin:output_type -> sandkeeper.v1.WriteStdinResponse
-	26, // 62: sandkeeper.v1.SessionService.ResizeTerminal:output_type -> sandkeeper.v1.ResizeTerminalResponse
-	28, // 63: sandkeeper.v1.SessionService.KillCommand:output_type -> sandkeeper.v1.KillCommandResponse
-	30, // 64: sandkeeper.v1.SessionService.RunCode:output_type -> sandkeeper.v1.RunCodeResponse
-	33, // 65: sandkeeper.v1.SessionService.StreamCode:output_type -> sandkeeper.v1.StreamCodeResponse
-	51, // [51:66] is the sub-list for method output_type
-	36, // [36:51] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	2,  // 14: sandkeeper.v1.WholeCommand.started:type_name -> sandkeeper.v1.CommandStarted
+	42, // 15: sandkeeper.v1.WholeCommand.output:type_name -> sandkeeper.v1.OutputChunk
+	39, // 16: sandkeeper.v1.WholeCommand.result:type_name -> sandkeeper.v1.CommandResult
+	2,  // 17: sandkeeper.v1.StreamExecResponse.started:type_name -> sandkeeper.v1.CommandStarted
+	42, // 18: sandkeeper.v1.StreamExecResponse.output:type_name -> sandkeeper.v1.OutputChunk
+	39, // 19: sandkeeper.v1.StreamExecResponse.result:type_name -> sandkeeper.v1.CommandResult
+	43, // 20: sandkeeper.v1.StreamExecResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
+	14, // 21: sandkeeper.v1.StreamExecResponse.whole:type_name -> sandkeeper.v1.WholeCommand
+	38, // 22: sandkeeper.v1.StartCommandRequest.command:type_name -> sandkeeper.v1.CommandSpec
+	1,  // 23: sandkeeper.v1.StartCommandRequest.terminal:type_name -> sandkeeper.v1.Terminal
+	44, // 24: sandkeeper.v1.StartCommandResponse.command:type_name -> sandkeeper.v1.Command
+	42, // 25: sandkeeper.v1.StreamCommandResponse.output:type_name -> sandkeeper.v1.OutputChunk
+	39, // 26: sandkeeper.v1.StreamCommandResponse.result:type_name -> sandkeeper.v1.CommandResult
+	43, // 27: sandkeeper.v1.StreamCommandResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
+	44, // 28: sandkeeper.v1.GetCommandResponse.command:type_name -> sandkeeper.v1.Command
+	44, // 29: sandkeeper.v1.ListCommandsResponse.commands:type_name -> sandkeeper.v1.Command
+	44, // 30: sandkeeper.v1.KillCommandResponse.command:type_name -> sandkeeper.v1.Command
+	45, // 31: sandkeeper.v1.RunCodeRequest.timeout:type_name -> google.protobuf.Duration
+	46, // 32: sandkeeper.v1.RunCodeResponse.outputs:type_name -> sandkeeper.v1.CodeOutput
+	39, // 33: sandkeeper.v1.RunCodeResponse.result:type_name -> sandkeeper.v1.CommandResult
+	45, // 34: sandkeeper.v1.StreamCodeRequest.timeout:type_name -> google.protobuf.Duration
+	39, // 35: sandkeeper.v1.CodeEnd.result:type_name -> sandkeeper.v1.CommandResult
+	2,  // 36: sandkeeper.v1.StreamCodeResponse.started:type_name -> sandkeeper.v1.CommandStarted
+	46, // 37: sandkeeper.v1.StreamCodeResponse.output:type_name -> sandkeeper.v1.CodeOutput
+	33, // 38: sandkeeper.v1.StreamCodeResponse.end:type_name -> sandkeeper.v1.CodeEnd
+	43, // 39: sandkeeper.v1.StreamCodeResponse.keep_alive:type_name -> sandkeeper.v1.KeepAlive
+	3,  // 40: sandkeeper.v1.SessionService.CreateSession:input_type -> sandkeeper.v1.CreateSessionRequest
+	5,  // 41: sandkeeper.v1.SessionService.GetSession:input_type -> sandkeeper.v1.GetSessionRequest
+	7,  // 42: sandkeeper.v1.SessionService.ListSessions:input_type -> sandkeeper.v1.ListSessionsRequest
+	9,  // 43: sandkeeper.v1.SessionService.DeleteSession:input_type -> sandkeeper.v1.DeleteSessionRequest
+	11, // 44: sandkeeper.v1.SessionService.Exec:input_type -> sandkeeper.v1.ExecRequest
+	13, // 45: sandkeeper.v1.SessionService.StreamExec:input_type -> sandkeeper.v1.StreamExecRequest
+	16, // 46: sandkeeper.v1.SessionService.StartCommand:input_type -> sandkeeper.v1.StartCommandRequest
+	18, // 47: sandkeeper.v1.SessionService.StreamCommand:input_type -> sandkeeper.v1.StreamCommandRequest
+	20, // 48: sandkeeper.v1.SessionService.GetCommand:input_type -> sandkeeper.v1.GetCommandRequest
+	22, // 49: sandkeeper.v1.SessionService.ListCommands:input_type -> sandkeeper.v1.ListCommandsRequest
+	24, // 50: sandkeeper.v1.SessionService.WriteStdin:input_type -> sandkeeper.v1.WriteStdinRequest
+	26, // 51: sandkeeper.v1.SessionService.ResizeTerminal:input_type -> sandkeeper.v1.ResizeTerminalRequest
+	28, // 52: sandkeeper.v1.SessionService.KillCommand:input_type -> sandkeeper.v1.KillCommandRequest
+	30, // 53: sandkeeper.v1.SessionService.RunCode:input_type -> sandkeeper.v1.RunCodeRequest
+	32, // 54: sandkeeper.v1.SessionService.StreamCode:input_type -> sandkeeper.v1.StreamCodeRequest
+	4,  // 55: sandkeeper.v1.SessionService.CreateSession:output_type -> sandkeeper.v1.CreateSessionResponse
+	6,  // 56: sandkeeper.v1.SessionService.GetSession:output_type -> sandkeeper.v1.GetSessionResponse
+	8,  // 57: sandkeeper.v1.SessionService.ListSessions:output_type -> sandkeeper.v1.ListSessionsResponse
+	10, // 58: sandkeeper.v1.SessionService.DeleteSession:output_type -> sandkeeper.v1.DeleteSessionResponse
+	12, // 59: sandkeeper.v1.SessionService.Exec:output_type -> sandkeeper.v1.ExecResponse
+	15, // 60: sandkeeper.v1.SessionService.StreamExec:output_type -> sandkeeper.v1.StreamExecResponse
+	17, // 61: sandkeeper.v1.SessionService.StartCommand:output_type -> sandkeeper.v1.StartCommandResponse
+	19, // 62: sandkeeper.v1.SessionService.StreamCommand:output_type -> sandkeeper.v1.StreamCommandResponse
+	21, // 63: sandkeeper.v1.SessionService.GetCommand:output_type -> sandkeeper.v1.GetCommandResponse
+	23, // 64: sandkeeper.v1.SessionService.ListCommands:output_type -> sandkeeper.v1.ListCommandsResponse
+	25, // 65: sandkeeper.v1.SessionService.WriteStdin:output_type -> sandkeeper.v1.WriteStdinResponse
+	27, // 66: sandkeeper.v1.SessionService.ResizeTerminal:output_type -> sandkeeper.v1.ResizeTerminalResponse
+	29, // 67: sandkeeper.v1.SessionService.KillCommand:output_type -> sandkeeper.v1.KillCommandResponse
+	31, // 68: sandkeeper.v1.SessionService.RunCode:output_type -> sandkeeper.v1.RunCodeResponse
+	34, // 69: sandkeeper.v1.SessionService.StreamCode:output_type -> sandkeeper.v1.StreamCodeResponse
+	55, // [55:70] is the sub-list for method output_type
+	40, // [40:55] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_sandkeeper_v1_session_service_proto_init() }
@@ -2848,19 +2951,20 @@ func file_sandkeeper_v1_session_service_proto_init() {
 	file_sandkeeper_v1_code_proto_init()
 	file_sandkeeper_v1_command_proto_init()
 	file_sandkeeper_v1_stream_proto_init()
-	file_sandkeeper_v1_session_service_proto_msgTypes[14].OneofWrappers = []any{
+	file_sandkeeper_v1_session_service_proto_msgTypes[15].OneofWrappers = []any{
 		(*StreamExecResponse_Started)(nil),
 		(*StreamExecResponse_Output)(nil),
 		(*StreamExecResponse_Result)(nil),
 		(*StreamExecResponse_KeepAlive)(nil),
+		(*StreamExecResponse_Whole)(nil),
 	}
-	file_sandkeeper_v1_session_service_proto_msgTypes[18].OneofWrappers = []any{
+	file_sandkeeper_v1_session_service_proto_msgTypes[19].OneofWrappers = []any{
 		(*StreamCommandResponse_Output)(nil),
 		(*StreamCommandResponse_Result)(nil),
 		(*StreamCommandResponse_KeepAlive)(nil),
 	}
-	file_sandkeeper_v1_session_service_proto_msgTypes[23].OneofWrappers = []any{}
-	file_sandkeeper_v1_session_service_proto_msgTypes[33].OneofWrappers = []any{
+	file_sandkeeper_v1_session_service_proto_msgTypes[24].OneofWrappers = []any{}
+	file_sandkeeper_v1_session_service_proto_msgTypes[34].OneofWrappers = []any{
 		(*StreamCodeResponse_Started)(nil),
 		(*StreamCodeResponse_Output)(nil),
 		(*StreamCodeResponse_End)(nil),
@@ -2872,7 +2976,7 @@ func file_sandkeeper_v1_session_service_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sandkeeper_v1_session_service_proto_rawDesc), len(file_sandkeeper_v1_session_service_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   36,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

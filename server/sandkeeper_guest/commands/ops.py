@@ -11,7 +11,7 @@ from sandkeeper_guest.commands import ports
 from sandkeeper_guest.commands.sessions import Sessions
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.protocol import commands as ops
-from sandkeeper_guest.protocol.limits import MAX_OUTPUT_RUNS, MIB, SMALL_REQUEST_BYTES
+from sandkeeper_guest.protocol.limits import KIB, MAX_OUTPUT_RUNS, MIB, SMALL_REQUEST_BYTES
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.descendants import Descendants
 from sandkeeper_guest.shell.shell_state import ShellState
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from sandkeeper_guest.runtime.links import Call
 
 _SESSION_PAGE_BYTES = MIB // 8
+_HELD_BACK_BYTES = 12 * KIB
 
 
 @ops.CreateSession.handler
@@ -92,7 +93,8 @@ async def _run_and_follow(guest: Guest, call: Call, op: ops.StreamExec | ops.Run
     command = _accept(guest, call, op)
     with _Caller(command, call):
         try:
-            return await _follow(guest, call, command, op.offset, lossless=True)
+            hold_back = isinstance(op, ops.StreamExec) and op.hold_back
+            return await _follow(guest, call, command, op.offset, lossless=True, hold_back=hold_back)
         finally:
             command.let_go(call, may_return=call.detached)
 
@@ -272,7 +274,7 @@ async def _report_queueing(call: Call, command: Command) -> None:
 
 
 async def _follow(
-    guest: Guest, call: Call, command: Command, offset: int, *, lossless: bool
+    guest: Guest, call: Call, command: Command, offset: int, *, lossless: bool, hold_back: bool = False
 ) -> ops.CommandResult:
     spool = command.spool
     if offset > spool.total:
@@ -281,6 +283,8 @@ async def _follow(
     with guest.activity.follow():
         if lossless:
             command.hold_for(call, offset)
+        while hold_back and spool.total <= _HELD_BACK_BYTES and not (command.finished or command.queued):
+            await command.changed.wait()
         await call.send(ops.Acceptance(instance_id=command.record["instance_id"]))
         await _report_queueing(call, command)
         while offset < spool.total or not command.finished:

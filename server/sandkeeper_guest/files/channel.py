@@ -25,6 +25,10 @@ def prefix(kind: int, length: int) -> bytes:
     return (kind << 32 | length).to_bytes(PREFIX_BYTES)
 
 
+def message(kind: int, body: bytes) -> bytes:
+    return prefix(kind, len(body)) + body
+
+
 def kind_and_length(prefix: bytes) -> tuple[int, int]:
     return prefix[0], int.from_bytes(prefix[1:])
 

@@ -25,11 +25,11 @@ _KEPT_EDITS = 1000
 _EDIT_PATIENCE = 60.0
 
 
-async def _ask(call: Call, worker: Worker) -> None:
+async def _ask(call: Call, op: object, worker: Worker) -> None:
     await worker.order()
 
 
-async def _download(call: Call, worker: Worker) -> None:
+async def _download(call: Call, op: object, worker: Worker) -> None:
     """It is accepted with its first piece, so that all of a small file reaches the server at once."""
     await worker.order()
     piece = await worker.content()
@@ -43,7 +43,7 @@ async def _relay(call: Call, worker: Worker, piece: bytes | None) -> None:
         piece = await worker.content()
 
 
-async def _upload(call: Call, worker: Worker) -> None:
+async def _upload(call: Call, op: object, worker: Worker) -> None:
     async def feed() -> None:
         while message := await call.receive():
             await worker.feed(message[1])
@@ -56,6 +56,10 @@ async def _upload(call: Call, worker: Worker) -> None:
         await worker.content()
     finally:
         feeding.cancel()
+
+
+async def _write(call: Call, op: ops.Write, worker: Worker) -> None:
+    await (worker.order_with(call.body) if op.whole else _upload(call, op, worker))
 
 
 class _Turns:
@@ -76,7 +80,7 @@ class _Turns:
         self._vacancy.notify()
 
 
-def _handle(kind: type[ops.FileOp[Any]], carry: Callable[[Call, Worker], Awaitable[None]]) -> None:
+def _handle(kind: type[ops.FileOp[Any]], carry: Callable[[Call, Any, Worker], Awaitable[None]]) -> None:
     turns = _Turns()
 
     @kind.handler
@@ -84,13 +88,13 @@ def _handle(kind: type[ops.FileOp[Any]], carry: Callable[[Call, Worker], Awaitab
         with guest.activity.hold():
             user = guest.config.find_user(op.user)
             with await turns.take(guest.allowance.file_workers), guest.part(Workers).take(op, user) as worker:
-                await carry(call, worker)
+                await carry(call, op, worker)
                 return None, await worker.verdict()
 
 
 _handle(ops.Read, _download)
 _handle(ops.Pack, _download)
-_handle(ops.Write, _upload)
+_handle(ops.Write, _write)
 _handle(ops.Unpack, _upload)
 for _kind in (ops.Stat, ops.Search, ops.MakeDirectory, ops.Move, ops.Remove):
     _handle(_kind, _ask)

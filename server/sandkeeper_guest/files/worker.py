@@ -220,8 +220,7 @@ class _Answer:
         _write(*content, *more)
 
     def finish(self, verdict: int, value: object) -> None:
-        body = jsontext.dumps(value)
-        self.flush(channel.prefix(verdict, len(body)), body)
+        self.flush(channel.message(verdict, jsontext.dumps(value)))
 
 
 def _write(*parts: bytes | bytearray) -> None:

@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from sandkeeper_guest.protocol.files import FileOp
     from sandkeeper_guest.runtime.users import User
 
-REST_SECONDS = 10.0
+_REST_SECONDS = 10.0
+_COMMIT = channel.message(channel.COMMIT, b"")
 
 
 class Workers:
@@ -45,7 +46,7 @@ class Workers:
 
     def rest(self, worker: Worker) -> None:
         self._dismiss()
-        self._resting, self._dismissal = worker, loop.call_later(REST_SECONDS, self._dismiss)
+        self._resting, self._dismissal = worker, loop.call_later(_REST_SECONDS, self._dismiss)
 
     def _dismiss(self) -> None:
         if self._dismissal:
@@ -87,13 +88,17 @@ class Worker:
 
     async def order(self, index: int | None = None) -> None:
         """Have it begin. `index` is a listing's descriptor; see `scanning`."""
-        await self._send(channel.ORDER, jsontext.dumps([self._op.op_name, self._op]), index)
+        await self._send(self._order(), index)
+
+    async def order_with(self, content: bytes) -> None:
+        """All of an upload at once."""
+        await self._send(self._order() + channel.message(channel.CONTENT, content) + _COMMIT)
 
     async def feed(self, content: bytes) -> None:
-        await self._send(channel.CONTENT, content)
+        await self._send(channel.message(channel.CONTENT, content))
 
     async def commit(self) -> None:
-        await self._send(channel.COMMIT, b"")
+        await self._send(_COMMIT)
 
     async def content(self) -> bytes | None:
         """The next piece of a download, or None once the verdict has come."""
@@ -134,6 +139,9 @@ class Worker:
         else:
             self.end()
 
+    def _order(self) -> bytes:
+        return channel.message(channel.ORDER, jsontext.dumps([self._op.op_name, self._op]))
+
     def _fork(self) -> None:
         guest = self._workers.guest
         self._process = guest.processes.fork(
@@ -157,9 +165,9 @@ class Worker:
     def _unread(self) -> int:
         return int.from_bytes(fcntl.ioctl(self._far_end, libc.FIONREAD, bytes(4)), sys.byteorder)
 
-    async def _send(self, kind: int, body: bytes, descriptor: int | None = None) -> None:
+    async def _send(self, messages: bytes, descriptor: int | None = None) -> None:
         """To a worker that has gone it sends nothing, and the verdict says why."""
-        rest, extras = memoryview(channel.prefix(kind, len(body)) + body), []
+        rest, extras = memoryview(messages), []
         if descriptor is not None:
             number = descriptor.to_bytes(channel.DESCRIPTOR_BYTES, sys.byteorder)
             extras.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, number))

@@ -30,6 +30,7 @@ FEATURES = (
     "guest.pack_history",
     "file.search",
     "file.watch",
+    "file.write:whole",
     "pod.measure",
     "pod.empty",
     "pod.exit",

@@ -25,6 +25,8 @@ class Read(FileOp[None], name="file.read"):
 
 class Write(FileOp["FileRow"], name="file.write"):
     mode: int | None
+    whole: bool = False
+    """The request's body is the content, and the op does not stream."""
 
 
 class Stat(FileOp["FileRow"], name="file.stat"):

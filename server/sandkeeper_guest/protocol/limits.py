@@ -15,6 +15,7 @@ MAX_SHELL_STATE_BYTES = 16 * MIB
 MAX_SERVICES = 32
 MAX_SERVICE_BYTES = 256 * KIB  # Its script or arguments, input and variables.
 
+MAX_WHOLE_FILE_BYTES = 16 * KIB  # With its path, such a write is a small request.
 SMALL_REQUEST_BYTES = 20 * KIB  # A request up to this size is not refused because larger ones wait.
 MAX_TUNNELS = 256  # In each direction. It leaves most of a link's streams to commands and files.
 MAX_PENDING_NOTICES = 2000  # With this many not yet in the journal, work that would make another waits.

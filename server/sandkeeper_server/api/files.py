@@ -11,7 +11,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from sandkeeper.v1 import file_service_pb2 as pb
 from sandkeeper.v1 import sandbox_service_pb2
 from sandkeeper_guest.protocol import files as ops
-from sandkeeper_guest.protocol.limits import MAX_EDITS, MAX_PATTERN_BYTES
+from sandkeeper_guest.protocol.limits import MAX_EDITS, MAX_PATTERN_BYTES, MAX_WHOLE_FILE_BYTES
 from sandkeeper_server.api import fields
 from sandkeeper_server.api.rpc import Call
 from sandkeeper_server.deadline import Deadline
@@ -66,7 +66,10 @@ class FileServicer:
     async def write_file(
         self, requests: AsyncIterator[pb.WriteFileRequest], call: Call
     ) -> pb.WriteFileResponse:
-        header = (await _first(requests, call)).header
+        first = await _first(requests, call)
+        if first.HasField("whole"):
+            return pb.WriteFileResponse(file=_file_info(await self._write_whole(first.whole, call)))
+        header = first.header
         path, mode = _required_path("header.path", header.path), _mode("header.mode", header)
         with await self._with_files(header, call, lambda files: files.write(path, mode)) as upload:
             return pb.WriteFileResponse(file=_file_info(await _complete(upload, requests, call)))
@@ -157,6 +160,12 @@ class FileServicer:
             async for data in download:
                 yield pb.DownloadArchiveResponse(data=data)
 
+    async def _write_whole(self, whole: pb.WholeFile, call: Call) -> FileStatus:
+        header, data = whole.header, whole.data
+        path, mode = _required_path("whole.header.path", header.path), _mode("whole.header.mode", header)
+        fields.within_limit("whole.data", len(data), MAX_WHOLE_FILE_BYTES)
+        return await self._with_files(header, call, lambda files: files.write_whole(path, mode, data))
+
     async def _with_files(self, request: _Addressed, call: Call, work: Callable[[Files], Awaitable[T]]) -> T:
         sandbox_id = fields.sandbox_id(request)
         user = fields.user("user", request.user)
@@ -181,16 +190,13 @@ def input_files(files: Sequence[sandbox_service_pb2.InputFile]) -> list[InputFil
 
 async def write_input_files(guest: Guest, files: Sequence[InputFile], deadline: Deadline) -> None:
     for file in files:
-        with await Files(guest.link, "", deadline).write(file.path, file.mode) as upload:
-            await upload.send(file.data)
-            upload.commit()
-            await upload.result()
+        await Files(guest.link, "", deadline).write_whole(file.path, file.mode, file.data)
 
 
 async def _first(requests: AsyncIterator[_Part], call: Call) -> _Part:
     async with call.deadline.phase("upload", traced=False):
         first = await anext(requests, None)
-    if first is None or not first.HasField("header"):
+    if first is None or first.WhichOneof("message") not in ("header", "whole"):
         raise InvalidArgument("header", f"must come first; {_ORDER}")
     return first
 
@@ -207,6 +213,8 @@ async def _complete(upload: Upload[T], requests: AsyncIterator[_Part], call: Cal
                     return upload.commit()
                 case "header":
                     raise InvalidArgument("header", f"came twice; {_ORDER}")
+                case "whole":
+                    raise InvalidArgument("whole", "must be the only message")
         raise InvalidArgument("commit", f"is missing, so nothing was changed; {_ORDER}")
 
     async with call.deadline.phase("upload"):

@@ -92,20 +92,27 @@ class SessionServicer:
     ) -> AsyncGenerator[pb.StreamExecResponse, None]:
         command = _interactive_request(request, daemon=request.HasField("terminal"))
         offset = fields.not_negative("offset", request.offset)
+        may_be_whole = request.accept_whole and not (command.open_stdin or command.terminal)
         with await self._commands(
             request,
             call,
-            lambda commands: commands.stream_execute(command, offset),
+            lambda commands: commands.stream_execute(command, offset, hold_back=may_be_whole),
             following=True,
             if_instance_id=request.if_instance_id,
         ) as output:
             started = pb.CommandStarted(command_id=command.command_id, instance_id=output.instance_id)
-            yield pb.StreamExecResponse(started=started)
-            async for chunk in output:
-                yield pb.StreamExecResponse(output=chunk_message(chunk))
+            last = pb.StreamExecResponse()
+            if may_be_whole and output.has_all_arrived:
+                last.whole.started.CopyFrom(started)
+                last.whole.output.extend([chunk_message(chunk) async for chunk in output])
+            else:
+                yield pb.StreamExecResponse(started=started)
+                async for chunk in output:
+                    yield pb.StreamExecResponse(output=chunk_message(chunk))
             result = await output.result()
         metrics.count_command(result.outcome)
-        yield pb.StreamExecResponse(result=result_message(vars(result)))
+        (last.whole if last.HasField("whole") else last).result.CopyFrom(result_message(vars(result)))
+        yield last
 
     async def start_command(self, request: pb.StartCommandRequest, call: Call) -> pb.StartCommandResponse:
         command = _interactive_request(request, daemon=request.daemon)

@@ -92,6 +92,11 @@ class OutputStream:
             stream.close()
             raise
 
+    @property
+    def has_all_arrived(self) -> bool:
+        """Whether the command has ended and its output is small, so that reading the rest will not wait."""
+        return self._stream.succeeded and self._stream.unread_bytes <= frames.CHUNK_BYTES
+
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         with _Queueing() as queueing:
             while (message := await self._stream.receive()) is not None:
@@ -153,9 +158,12 @@ class Commands:
         stdout, stderr = reply.body[: completion.stdout_bytes], reply.body[completion.stdout_bytes :]
         return completion, stdout[-request.max_output_bytes :], stderr[-request.max_output_bytes :]
 
-    async def stream_execute(self, request: CommandRequest, offset: int) -> OutputStream:
+    async def stream_execute(
+        self, request: CommandRequest, offset: int, *, hold_back: bool = False
+    ) -> OutputStream:
+        """With `hold_back`, it returns only once the command has ended or has written more than a little."""
         op, body = request.encode(ops.StreamExec)
-        op.offset = offset
+        op.offset, op.hold_back = offset, hold_back
         stream = self._link.open(op, self._deadline, body=body, phase="exec")
         return await OutputStream.accepted(stream, offset)
 

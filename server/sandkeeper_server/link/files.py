@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, Self, TypedDict, TypeVar
 
 from sandkeeper_guest.frames import CHUNK_BYTES
 from sandkeeper_guest.protocol import files as ops
-from sandkeeper_guest.protocol.limits import MAX_SEARCH_SECONDS
+from sandkeeper_guest.protocol.limits import MAX_SEARCH_SECONDS, MAX_WHOLE_FILE_BYTES
 from sandkeeper_guest.protocol.values import MAX_PAGE_SIZE as MAX_PAGE_SIZE
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.link.link import Link, Stream
@@ -118,6 +118,16 @@ class Files:
     async def write(self, path: str, mode: int | None) -> Upload[FileStatus]:
         stream = await self._open(ops.Write(user=self.user, path=path, mode=mode), "upload")
         return Upload(stream, lambda row: FileStatus(*row))
+
+    async def write_whole(self, path: str, mode: int | None, data: bytes) -> FileStatus:
+        """A small file takes one exchange with the guest, unless that is an older one."""
+        op = ops.Write(user=self.user, path=path, mode=mode, whole=True)
+        if len(data) <= MAX_WHOLE_FILE_BYTES and self.link.supports(op):
+            return FileStatus(*await self.link.call(op, self.deadline, body=data, phase="upload"))
+        with await self.write(path, mode) as upload:
+            await upload.send(data)
+            upload.commit()
+            return await upload.result()
 
     async def pack(self, path: str) -> Download:
         return Download(await self._open(ops.Pack(user=self.user, path=path), "download"))

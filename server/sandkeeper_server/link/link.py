@@ -260,6 +260,14 @@ class Stream(Generic[R]):
         """Whether the op is over, so that sending is useless. Messages may still be unread."""
         return self._last is not None
 
+    @property
+    def succeeded(self) -> bool:
+        return isinstance(self._last, frames.Frame) and self._last.kind == frames.END
+
+    @property
+    def unread_bytes(self) -> int:
+        return sum(frame.size for frame in self._inbox)
+
     async def receive(self) -> Message | None:
         """The next message, or None once the op has returned. Its failure is raised after its messages."""
         if not self._inbox and self._last is None:

@@ -112,7 +112,7 @@ def test_without_the_commit_nothing_changes(box, files):
 
 
 def test_a_cancelled_write_is_never_seen_and_leaves_no_process(box, files):
-    files.write("kept", b"old")
+    box.output("printf old > kept")
     before = box.output(COUNT_PROCESSES)
     sent, release = threading.Event(), threading.Event()
 

@@ -17,6 +17,7 @@ from sandkeeper import errors
 from sandkeeper._wire import deadlines
 from sandkeeper._wire.status import translate
 from sandkeeper._wire.transport import Download, Request, Response, T, Transport, Unary, Upload
+from sandkeeper.v1.file_service_pb2 import WriteFileRequest, WriteFileResponse
 from sandkeeper.v1.file_service_pb2_grpc import FileServiceStub
 from sandkeeper.v1.sandbox_service_pb2_grpc import SandboxServiceStub
 from sandkeeper.v1.session_service_pb2_grpc import SessionServiceStub
@@ -69,6 +70,15 @@ class Connection:
     @cached_property
     def files(self) -> FileServiceStub:
         return FileServiceStub(self.transport.channel())
+
+    @cached_property
+    def write_whole_file(self) -> Unary[WriteFileRequest, WriteFileResponse]:
+        """WriteFile with a single request. On the wire that is a unary call, which needs no thread."""
+        return self.transport.channel().unary_unary(
+            "/sandkeeper.v1.FileService/WriteFile",
+            WriteFileRequest.SerializeToString,
+            WriteFileResponse.FromString,
+        )
 
     @cached_property
     def volumes(self) -> VolumeServiceStub:

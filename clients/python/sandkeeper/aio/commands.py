@@ -149,6 +149,7 @@ class AsyncCommandRunner:
         capture = Capture(limit)
         request, streamed_input = self._stream_request(command, None, options)
         if streamed_input is not None or limit > _UNARY_OUTPUT_BYTES:
+            request.accept_whole = True
             return await capture.read(request.command_id, self._run(request, streamed_input))
         whole = pb.ExecRequest(
             sandbox_id=request.sandbox_id,
@@ -247,6 +248,11 @@ class AsyncCommandRunner:
                         if feeder and feeder.failure:
                             raise feeder.failure
                         yield response.result
+                    case "whole":
+                        for chunk in response.whole.output:
+                            request.offset = chunk.next_offset
+                            yield chunk
+                        yield response.whole.result
         finally:
             if feeder:
                 feeder.abandon()

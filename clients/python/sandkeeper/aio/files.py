@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import io
 import os
 import stat
 import sys
@@ -21,7 +22,7 @@ from sandkeeper.aio.streams import AsyncStream
 from sandkeeper.archives import packing
 from sandkeeper.archives.ignoring import Exclusions
 from sandkeeper.archives.staging import StagedArchive, StagedFile
-from sandkeeper.errors import NotDirectoryError, SandboxFileNotFoundError
+from sandkeeper.errors import InvalidArgumentError, NotDirectoryError, SandboxFileNotFoundError
 from sandkeeper.records import Edit, EditResult, FileChange, FileInfo, SearchResult
 from sandkeeper.v1 import file_service_pb2 as pb
 
@@ -31,6 +32,7 @@ OnProgress: TypeAlias = Callable[[int], object] | None
 """Called with the number of bytes that the transfer has moved so far."""
 
 _DIRECTORY_PAGE_SIZE = 10_000
+_MAX_WHOLE_FILE_BYTES = 16 * 1024
 _Piece = TypeVar("_Piece", bound=pb.ReadFileResponse | pb.DownloadArchiveResponse)
 
 
@@ -51,7 +53,11 @@ class AsyncFiles:
 
     async def read_bytes(self, path: RemotePath, *, offset: int = 0, length: int | None = None) -> bytes:
         async def attempt() -> bytes:
-            return b"".join([piece async for piece in self.stream(path, offset=offset, length=length)])
+            # A list of pieces to join would need the memory twice, and new memory costs more than copying.
+            content = io.BytesIO()
+            async for piece in self.stream(path, offset=offset, length=length):
+                content.write(piece)
+            return content.getvalue()
 
         return await self._connection.retrying(attempt)
 
@@ -66,6 +72,10 @@ class AsyncFiles:
         """Creates or replaces a file atomically, and creates its parent directories."""
         check_data("data", data)
         header = self._addressed(pb.WriteFileHeader, path, mode=mode)
+        if (content := _if_small(data)) is not None and (written := await self._write_whole(header, content)):
+            if on_progress and content:
+                on_progress(len(content))
+            return written
 
         async def attempt() -> FileInfo:
             requests = self._requests(pb.WriteFileRequest, header, data, on_progress)
@@ -274,6 +284,17 @@ class AsyncFiles:
     def _addressed(self, kind: Callable[..., T], path: RemotePath, **fields: object) -> T:
         return kind(sandbox_id=self._sandbox_id, path=remote_path(path), user=self._user, **fields)
 
+    async def _write_whole(self, header: pb.WriteFileHeader, content: bytes) -> FileInfo | None:
+        """None if the server is older than this message, and so finds no header."""
+        request = pb.WriteFileRequest(whole=pb.WholeFile(header=header, data=content))
+        try:
+            response = await self._connection.call(self._connection.write_whole_file, request)
+        except InvalidArgumentError as error:
+            if error.metadata.get("field") == "header":
+                return None
+            raise
+        return decode(FileInfo, response.file)
+
     async def _retrying_if_repeatable(self, attempt: Callable[[], Awaitable[T]], data: Data) -> T:
         return await (self._connection.retrying(attempt) if isinstance(data, str | bytes) else attempt())
 
@@ -315,3 +336,10 @@ class AsyncFiles:
             async with aclosing(responses):
                 async for response in responses:
                     yield response.data or None
+
+
+def _if_small(data: Data) -> bytes | None:
+    if not isinstance(data, str | bytes) or len(data) > _MAX_WHOLE_FILE_BYTES:
+        return None
+    content = data.encode() if isinstance(data, str) else data
+    return content if len(content) <= _MAX_WHOLE_FILE_BYTES else None

@@ -475,6 +475,7 @@ class StreamExecRequest(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     OPEN_STDIN_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
+    ACCEPT_WHOLE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     session_id: _builtins.str
@@ -489,6 +490,11 @@ class StreamExecRequest(_message.Message):
     """To resume, repeat the request with the last `next_offset` received."""
     open_stdin: _builtins.bool
     """Keep standard input open for WriteStdin, after any `command.stdin`. Write once `started` has come."""
+    accept_whole: _builtins.bool
+    """For a caller that only collects the output. Nothing is sent until the command ends or has written some
+    kilobytes, and then one `whole` may take the place of all other messages. It is ignored with `open_stdin`
+    or a terminal.
+    """
     @_builtins.property
     def command(self) -> _command_pb2.CommandSpec:
         """What to run."""
@@ -510,14 +516,51 @@ class StreamExecRequest(_message.Message):
         offset: _builtins.int = ...,
         open_stdin: _builtins.bool = ...,
         terminal: Global___Terminal | None = ...,
+        accept_whole: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "command_id", b"command_id", "if_instance_id", b"if_instance_id", "offset", b"offset", "open_stdin", b"open_stdin", "sandbox_id", b"sandbox_id", "session_id", b"session_id", "terminal", b"terminal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept_whole", b"accept_whole", "command", b"command", "command_id", b"command_id", "if_instance_id", b"if_instance_id", "offset", b"offset", "open_stdin", b"open_stdin", "sandbox_id", b"sandbox_id", "session_id", b"session_id", "terminal", b"terminal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StreamExecRequest: _TypeAlias = StreamExecRequest  # noqa: Y015
+
+@_typing.final
+class WholeCommand(_message.Message):
+    """All the messages of a command that wrote little, as one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STARTED_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def started(self) -> Global___CommandStarted:
+        """The command was accepted."""
+
+    @_builtins.property
+    def output(self) -> _containers.RepeatedCompositeFieldContainer[_command_pb2.OutputChunk]:
+        """Its output, in order."""
+
+    @_builtins.property
+    def result(self) -> _command_pb2.CommandResult:
+        """How it ended."""
+
+    def __init__(
+        self,
+        *,
+        started: Global___CommandStarted | None = ...,
+        output: _abc.Iterable[_command_pb2.OutputChunk] | None = ...,
+        result: _command_pb2.CommandResult | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result", "started", b"started"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "result", b"result", "started", b"started"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WholeCommand: _TypeAlias = WholeCommand  # noqa: Y015
 
 @_typing.final
 class StreamExecResponse(_message.Message):
@@ -527,6 +570,7 @@ class StreamExecResponse(_message.Message):
     OUTPUT_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     KEEP_ALIVE_FIELD_NUMBER: _builtins.int
+    WHOLE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def started(self) -> Global___CommandStarted:
         """The command was accepted."""
@@ -543,6 +587,10 @@ class StreamExecResponse(_message.Message):
     def keep_alive(self) -> _stream_pb2.KeepAlive:
         """Nothing new yet."""
 
+    @_builtins.property
+    def whole(self) -> Global___WholeCommand:
+        """Only with `accept_whole`."""
+
     def __init__(
         self,
         *,
@@ -550,12 +598,13 @@ class StreamExecResponse(_message.Message):
         output: _command_pb2.OutputChunk | None = ...,
         result: _command_pb2.CommandResult | None = ...,
         keep_alive: _stream_pb2.KeepAlive | None = ...,
+        whole: Global___WholeCommand | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["keep_alive", b"keep_alive", "message", b"message", "output", b"output", "result", b"result", "started", b"started"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["keep_alive", b"keep_alive", "message", b"message", "output", b"output", "result", b"result", "started", b"started", "whole", b"whole"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_alive", b"keep_alive", "message", b"message", "output", b"output", "result", b"result", "started", b"started"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_alive", b"keep_alive", "message", b"message", "output", b"output", "result", b"result", "started", b"started", "whole", b"whole"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["started", "output", "result", "keep_alive"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["started", "output", "result", "keep_alive", "whole"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 

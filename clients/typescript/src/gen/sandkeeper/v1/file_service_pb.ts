@@ -14,7 +14,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file sandkeeper/v1/file_service.proto.
  */
 export const file_sandkeeper_v1_file_service: GenFile = /*@__PURE__*/
-  fileDesc("CiBzYW5ka2VlcGVyL3YxL2ZpbGVfc2VydmljZS5wcm90bxINc2FuZGtlZXBlci52MSLMAQoIRmlsZUluZm8SDAoEbmFtZRgBIAEoCRIMCgRwYXRoGAIgASgJEiUKBHR5cGUYAyABKA4yFy5zYW5ka2VlcGVyLnYxLkZpbGVUeXBlEgwKBHNpemUYBCABKAMSDAoEbW9kZRgFIAEoDRIvCgttb2RpZnlfdGltZRgGIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASCwoDdWlkGAcgASgNEgsKA2dpZBgIIAEoDRIWCg5zeW1saW5rX3RhcmdldBgJIAEoCSIICgZDb21taXQiYQoPUmVhZEZpbGVSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEg4KBm9mZnNldBgEIAEoAxIOCgZsZW5ndGgYBSABKAMiXQoQUmVhZEZpbGVSZXNwb25zZRIOCgRkYXRhGAEgASgMSAASLgoKa2VlcF9hbGl2ZRgCIAEoCzIYLnNhbmRrZWVwZXIudjEuS2VlcEFsaXZlSABCCQoHbWVzc2FnZSJdCg9Xcml0ZUZpbGVIZWFkZXISEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkSEQoEbW9kZRgEIAEoDUgAiAEBQgcKBV9tb2RlIogBChBXcml0ZUZpbGVSZXF1ZXN0EjAKBmhlYWRlchgBIAEoCzIeLnNhbmRrZWVwZXIudjEuV3JpdGVGaWxlSGVhZGVySAASDgoEZGF0YRgCIAEoDEgAEicKBmNvbW1pdBgDIAEoCzIVLnNhbmRrZWVwZXIudjEuQ29tbWl0SABCCQoHbWVzc2FnZSI6ChFXcml0ZUZpbGVSZXNwb25zZRIlCgRmaWxlGAEgASgLMhcuc2FuZGtlZXBlci52MS5GaWxlSW5mbyJaCg9TdGF0RmlsZVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkSFwoPZm9sbG93X3N5bWxpbmtzGAQgASgIIjkKEFN0YXRGaWxlUmVzcG9uc2USJQoEZmlsZRgBIAEoCzIXLnNhbmRrZWVwZXIudjEuRmlsZUluZm8ifAoUTGlzdERpcmVjdG9yeVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkSEQoJcGFnZV9zaXplGAQgASgFEhIKCnBhZ2VfdG9rZW4YBSABKAkSDQoFZGVwdGgYBiABKAUiWgoVTGlzdERpcmVjdG9yeVJlc3BvbnNlEigKB2VudHJpZXMYASADKAsyFy5zYW5ka2VlcGVyLnYxLkZpbGVJbmZvEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSI/CgRFZGl0EhAKCG9sZF90ZXh0GAEgASgJEhAKCG5ld190ZXh0GAIgASgJEhMKC3JlcGxhY2VfYWxsGAMgASgIInYKD0VkaXRGaWxlUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIPCgdlZGl0X2lkGAQgASgJEiIKBWVkaXRzGAUgAygLMhMuc2FuZGtlZXBlci52MS5FZGl0Ik8KEEVkaXRGaWxlUmVzcG9uc2USJQoEZmlsZRgBIAEoCzIXLnNhbmRrZWVwZXIudjEuRmlsZUluZm8SFAoMcmVwbGFjZW1lbnRzGAIgASgDIq8BChJTZWFyY2hGaWxlc1JlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkSDAoEZ2xvYhgEIAEoCRIPCgdwYXR0ZXJuGAUgASgJEg8KB2xpdGVyYWwYBiABKAgSEwoLaWdub3JlX2Nhc2UYByABKAgSEwoLbWF4X3Jlc3VsdHMYCCABKAUSDwoHZXhjbHVkZRgJIAMoCSI+CgtTZWFyY2hNYXRjaBIMCgRwYXRoGAEgASgJEhMKC2xpbmVfbnVtYmVyGAIgASgDEgwKBGxpbmUYAyABKAkiaAoTU2VhcmNoRmlsZXNSZXNwb25zZRIrCgdtYXRjaGVzGAEgAygLMhouc2FuZGtlZXBlci52MS5TZWFyY2hNYXRjaBIRCgl0cnVuY2F0ZWQYAiABKAgSEQoJdGltZWRfb3V0GAMgASgIIlYKEVdhdGNoRmlsZXNSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEhEKCXJlY3Vyc2l2ZRgEIAEoCCJHCgpGaWxlQ2hhbmdlEgwKBHBhdGgYASABKAkSKwoEa2luZBgCIAEoDjIdLnNhbmRrZWVwZXIudjEuRmlsZUNoYW5nZUtpbmQiDAoKV2F0Y2hSZWFkeSIPCg1XYXRjaE92ZXJmbG93ItoBChJXYXRjaEZpbGVzUmVzcG9uc2USKgoFcmVhZHkYASABKAsyGS5zYW5ka2VlcGVyLnYxLldhdGNoUmVhZHlIABIrCgZjaGFuZ2UYAiABKAsyGS5zYW5ka2VlcGVyLnYxLkZpbGVDaGFuZ2VIABIwCghvdmVyZmxvdxgDIAEoCzIcLnNhbmRrZWVwZXIudjEuV2F0Y2hPdmVyZmxvd0gAEi4KCmtlZXBfYWxpdmUYBCABKAsyGC5zYW5ka2VlcGVyLnYxLktlZXBBbGl2ZUgAQgkKB21lc3NhZ2UiYgoUTWFrZURpcmVjdG9yeVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkSEQoEbW9kZRgEIAEoDUgAiAEBQgcKBV9tb2RlIj4KFU1ha2VEaXJlY3RvcnlSZXNwb25zZRIlCgRmaWxlGAEgASgLMhcuc2FuZGtlZXBlci52MS5GaWxlSW5mbyJrCg9Nb3ZlRmlsZVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIOCgZzb3VyY2UYAiABKAkSEwoLZGVzdGluYXRpb24YAyABKAkSDAoEdXNlchgEIAEoCRIRCglvdmVyd3JpdGUYBSABKAgiOQoQTW92ZUZpbGVSZXNwb25zZRIlCgRmaWxlGAEgASgLMhcuc2FuZGtlZXBlci52MS5GaWxlSW5mbyJWChFSZW1vdmVGaWxlUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIRCglyZWN1cnNpdmUYBCABKAgiFAoSUmVtb3ZlRmlsZVJlc3BvbnNlIkUKE1VwbG9hZEFyY2hpdmVIZWFkZXISEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkikAEKFFVwbG9hZEFyY2hpdmVSZXF1ZXN0EjQKBmhlYWRlchgBIAEoCzIiLnNhbmRrZWVwZXIudjEuVXBsb2FkQXJjaGl2ZUhlYWRlckgAEg4KBGRhdGEYAiABKAxIABInCgZjb21taXQYAyABKAsyFS5zYW5ka2VlcGVyLnYxLkNvbW1pdEgAQgkKB21lc3NhZ2UiLAoVVXBsb2FkQXJjaGl2ZVJlc3BvbnNlEhMKC2VudHJ5X2NvdW50GAEgASgDIkgKFkRvd25sb2FkQXJjaGl2ZVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkiZAoXRG93bmxvYWRBcmNoaXZlUmVzcG9uc2USDgoEZGF0YRgBIAEoDEgAEi4KCmtlZXBfYWxpdmUYAiABKAsyGC5zYW5ka2VlcGVyLnYxLktlZXBBbGl2ZUgAQgkKB21lc3NhZ2UqfgoIRmlsZVR5cGUSGQoVRklMRV9UWVBFX1VOU1BFQ0lGSUVEEAASEgoORklMRV9UWVBFX0ZJTEUQARIXChNGSUxFX1RZUEVfRElSRUNUT1JZEAISFQoRRklMRV9UWVBFX1NZTUxJTksQAxITCg9GSUxFX1RZUEVfT1RIRVIQBCqNAQoORmlsZUNoYW5nZUtpbmQSIAocRklMRV9DSEFOR0VfS0lORF9VTlNQRUNJRklFRBAAEhwKGEZJTEVfQ0hBTkdFX0tJTkRfQ1JFQVRFRBABEh0KGUZJTEVfQ0hBTkdFX0tJTkRfTU9ESUZJRUQQAhIcChhGSUxFX0NIQU5HRV9LSU5EX1JFTU9WRUQQAzKrCAoLRmlsZVNlcnZpY2USUgoIUmVhZEZpbGUSHi5zYW5ka2VlcGVyLnYxLlJlYWRGaWxlUmVxdWVzdBofLnNhbmRrZWVwZXIudjEuUmVhZEZpbGVSZXNwb25zZSIDkAIBMAESUAoJV3JpdGVGaWxlEh8uc2FuZGtlZXBlci52MS5Xcml0ZUZpbGVSZXF1ZXN0GiAuc2FuZGtlZXBlci52MS5Xcml0ZUZpbGVSZXNwb25zZSgBElAKCFN0YXRGaWxlEh4uc2FuZGtlZXBlci52MS5TdGF0RmlsZVJlcXVlc3QaHy5zYW5ka2VlcGVyLnYxLlN0YXRGaWxlUmVzcG9uc2UiA5ACARJfCg1MaXN0RGlyZWN0b3J5EiMuc2FuZGtlZXBlci52MS5MaXN0RGlyZWN0b3J5UmVxdWVzdBokLnNhbmRrZWVwZXIudjEuTGlzdERpcmVjdG9yeVJlc3BvbnNlIgOQAgESSwoIRWRpdEZpbGUSHi5zYW5ka2VlcGVyLnYxLkVkaXRGaWxlUmVxdWVzdBofLnNhbmRrZWVwZXIudjEuRWRpdEZpbGVSZXNwb25zZRJZCgtTZWFyY2hGaWxlcxIhLnNhbmRrZWVwZXIudjEuU2VhcmNoRmlsZXNSZXF1ZXN0GiIuc2FuZGtlZXBlci52MS5TZWFyY2hGaWxlc1Jlc3BvbnNlIgOQAgESWAoKV2F0Y2hGaWxlcxIgLnNhbmRrZWVwZXIudjEuV2F0Y2hGaWxlc1JlcXVlc3QaIS5zYW5ka2VlcGVyLnYxLldhdGNoRmlsZXNSZXNwb25zZSIDkAIBMAESWgoNTWFrZURpcmVjdG9yeRIjLnNhbmRrZWVwZXIudjEuTWFrZURpcmVjdG9yeVJlcXVlc3QaJC5zYW5ka2VlcGVyLnYxLk1ha2VEaXJlY3RvcnlSZXNwb25zZRJLCghNb3ZlRmlsZRIeLnNhbmRrZWVwZXIudjEuTW92ZUZpbGVSZXF1ZXN0Gh8uc2FuZGtlZXBlci52MS5Nb3ZlRmlsZVJlc3BvbnNlElEKClJlbW92ZUZpbGUSIC5zYW5ka2VlcGVyLnYxLlJlbW92ZUZpbGVSZXF1ZXN0GiEuc2FuZGtlZXBlci52MS5SZW1vdmVGaWxlUmVzcG9uc2USXAoNVXBsb2FkQXJjaGl2ZRIjLnNhbmRrZWVwZXIudjEuVXBsb2FkQXJjaGl2ZVJlcXVlc3QaJC5zYW5ka2VlcGVyLnYxLlVwbG9hZEFyY2hpdmVSZXNwb25zZSgBEmcKD0Rvd25sb2FkQXJjaGl2ZRIlLnNhbmRrZWVwZXIudjEuRG93bmxvYWRBcmNoaXZlUmVxdWVzdBomLnNhbmRrZWVwZXIudjEuRG93bmxvYWRBcmNoaXZlUmVzcG9uc2UiA5ACATABQpMBChFjb20uc2FuZGtlZXBlci52MUIQRmlsZVNlcnZpY2VQcm90b1ABWhdzYW5ka2VlcGVyL3NhbmRrZWVwZXJ2MaICA1NYWKoCDVNhbmRrZWVwZXIuVjHKAg1TYW5ka2VlcGVyXFYx4gIZU2FuZGtlZXBlclxWMVxHUEJNZXRhZGF0YeoCDlNhbmRrZWVwZXI6OlYxYgZwcm90bzM", [file_google_protobuf_timestamp, file_sandkeeper_v1_stream]);
+  fileDesc("CiBzYW5ka2VlcGVyL3YxL2ZpbGVfc2VydmljZS5wcm90bxINc2FuZGtlZXBlci52MSLMAQoIRmlsZUluZm8SDAoEbmFtZRgBIAEoCRIMCgRwYXRoGAIgASgJEiUKBHR5cGUYAyABKA4yFy5zYW5ka2VlcGVyLnYxLkZpbGVUeXBlEgwKBHNpemUYBCABKAMSDAoEbW9kZRgFIAEoDRIvCgttb2RpZnlfdGltZRgGIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASCwoDdWlkGAcgASgNEgsKA2dpZBgIIAEoDRIWCg5zeW1saW5rX3RhcmdldBgJIAEoCSIICgZDb21taXQiYQoPUmVhZEZpbGVSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEg4KBm9mZnNldBgEIAEoAxIOCgZsZW5ndGgYBSABKAMiXQoQUmVhZEZpbGVSZXNwb25zZRIOCgRkYXRhGAEgASgMSAASLgoKa2VlcF9hbGl2ZRgCIAEoCzIYLnNhbmRrZWVwZXIudjEuS2VlcEFsaXZlSABCCQoHbWVzc2FnZSJdCg9Xcml0ZUZpbGVIZWFkZXISEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkSEQoEbW9kZRgEIAEoDUgAiAEBQgcKBV9tb2RlIkkKCVdob2xlRmlsZRIuCgZoZWFkZXIYASABKAsyHi5zYW5ka2VlcGVyLnYxLldyaXRlRmlsZUhlYWRlchIMCgRkYXRhGAIgASgMIrMBChBXcml0ZUZpbGVSZXF1ZXN0EjAKBmhlYWRlchgBIAEoCzIeLnNhbmRrZWVwZXIudjEuV3JpdGVGaWxlSGVhZGVySAASDgoEZGF0YRgCIAEoDEgAEicKBmNvbW1pdBgDIAEoCzIVLnNhbmRrZWVwZXIudjEuQ29tbWl0SAASKQoFd2hvbGUYBCABKAsyGC5zYW5ka2VlcGVyLnYxLldob2xlRmlsZUgAQgkKB21lc3NhZ2UiOgoRV3JpdGVGaWxlUmVzcG9uc2USJQoEZmlsZRgBIAEoCzIXLnNhbmRrZWVwZXIudjEuRmlsZUluZm8iWgoPU3RhdEZpbGVSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEhcKD2ZvbGxvd19zeW1saW5rcxgEIAEoCCI5ChBTdGF0RmlsZVJlc3BvbnNlEiUKBGZpbGUYASABKAsyFy5zYW5ka2VlcGVyLnYxLkZpbGVJbmZvInwKFExpc3REaXJlY3RvcnlSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEhEKCXBhZ2Vfc2l6ZRgEIAEoBRISCgpwYWdlX3Rva2VuGAUgASgJEg0KBWRlcHRoGAYgASgFIloKFUxpc3REaXJlY3RvcnlSZXNwb25zZRIoCgdlbnRyaWVzGAEgAygLMhcuc2FuZGtlZXBlci52MS5GaWxlSW5mbxIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkiPwoERWRpdBIQCghvbGRfdGV4dBgBIAEoCRIQCghuZXdfdGV4dBgCIAEoCRITCgtyZXBsYWNlX2FsbBgDIAEoCCJ2Cg9FZGl0RmlsZVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkSDwoHZWRpdF9pZBgEIAEoCRIiCgVlZGl0cxgFIAMoCzITLnNhbmRrZWVwZXIudjEuRWRpdCJPChBFZGl0RmlsZVJlc3BvbnNlEiUKBGZpbGUYASABKAsyFy5zYW5ka2VlcGVyLnYxLkZpbGVJbmZvEhQKDHJlcGxhY2VtZW50cxgCIAEoAyKvAQoSU2VhcmNoRmlsZXNSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEgwKBGdsb2IYBCABKAkSDwoHcGF0dGVybhgFIAEoCRIPCgdsaXRlcmFsGAYgASgIEhMKC2lnbm9yZV9jYXNlGAcgASgIEhMKC21heF9yZXN1bHRzGAggASgFEg8KB2V4Y2x1ZGUYCSADKAkiPgoLU2VhcmNoTWF0Y2gSDAoEcGF0aBgBIAEoCRITCgtsaW5lX251bWJlchgCIAEoAxIMCgRsaW5lGAMgASgJImgKE1NlYXJjaEZpbGVzUmVzcG9uc2USKwoHbWF0Y2hlcxgBIAMoCzIaLnNhbmRrZWVwZXIudjEuU2VhcmNoTWF0Y2gSEQoJdHJ1bmNhdGVkGAIgASgIEhEKCXRpbWVkX291dBgDIAEoCCJWChFXYXRjaEZpbGVzUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEgwKBHBhdGgYAiABKAkSDAoEdXNlchgDIAEoCRIRCglyZWN1cnNpdmUYBCABKAgiRwoKRmlsZUNoYW5nZRIMCgRwYXRoGAEgASgJEisKBGtpbmQYAiABKA4yHS5zYW5ka2VlcGVyLnYxLkZpbGVDaGFuZ2VLaW5kIgwKCldhdGNoUmVhZHkiDwoNV2F0Y2hPdmVyZmxvdyLaAQoSV2F0Y2hGaWxlc1Jlc3BvbnNlEioKBXJlYWR5GAEgASgLMhkuc2FuZGtlZXBlci52MS5XYXRjaFJlYWR5SAASKwoGY2hhbmdlGAIgASgLMhkuc2FuZGtlZXBlci52MS5GaWxlQ2hhbmdlSAASMAoIb3ZlcmZsb3cYAyABKAsyHC5zYW5ka2VlcGVyLnYxLldhdGNoT3ZlcmZsb3dIABIuCgprZWVwX2FsaXZlGAQgASgLMhguc2FuZGtlZXBlci52MS5LZWVwQWxpdmVIAEIJCgdtZXNzYWdlImIKFE1ha2VEaXJlY3RvcnlSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJEhEKBG1vZGUYBCABKA1IAIgBAUIHCgVfbW9kZSI+ChVNYWtlRGlyZWN0b3J5UmVzcG9uc2USJQoEZmlsZRgBIAEoCzIXLnNhbmRrZWVwZXIudjEuRmlsZUluZm8iawoPTW92ZUZpbGVSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDgoGc291cmNlGAIgASgJEhMKC2Rlc3RpbmF0aW9uGAMgASgJEgwKBHVzZXIYBCABKAkSEQoJb3ZlcndyaXRlGAUgASgIIjkKEE1vdmVGaWxlUmVzcG9uc2USJQoEZmlsZRgBIAEoCzIXLnNhbmRrZWVwZXIudjEuRmlsZUluZm8iVgoRUmVtb3ZlRmlsZVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRIMCgRwYXRoGAIgASgJEgwKBHVzZXIYAyABKAkSEQoJcmVjdXJzaXZlGAQgASgIIhQKElJlbW92ZUZpbGVSZXNwb25zZSJFChNVcGxvYWRBcmNoaXZlSGVhZGVyEhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJIpABChRVcGxvYWRBcmNoaXZlUmVxdWVzdBI0CgZoZWFkZXIYASABKAsyIi5zYW5ka2VlcGVyLnYxLlVwbG9hZEFyY2hpdmVIZWFkZXJIABIOCgRkYXRhGAIgASgMSAASJwoGY29tbWl0GAMgASgLMhUuc2FuZGtlZXBlci52MS5Db21taXRIAEIJCgdtZXNzYWdlIiwKFVVwbG9hZEFyY2hpdmVSZXNwb25zZRITCgtlbnRyeV9jb3VudBgBIAEoAyJIChZEb3dubG9hZEFyY2hpdmVSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSDAoEcGF0aBgCIAEoCRIMCgR1c2VyGAMgASgJImQKF0Rvd25sb2FkQXJjaGl2ZVJlc3BvbnNlEg4KBGRhdGEYASABKAxIABIuCgprZWVwX2FsaXZlGAIgASgLMhguc2FuZGtlZXBlci52MS5LZWVwQWxpdmVIAEIJCgdtZXNzYWdlKn4KCEZpbGVUeXBlEhkKFUZJTEVfVFlQRV9VTlNQRUNJRklFRBAAEhIKDkZJTEVfVFlQRV9GSUxFEAESFwoTRklMRV9UWVBFX0RJUkVDVE9SWRACEhUKEUZJTEVfVFlQRV9TWU1MSU5LEAMSEwoPRklMRV9UWVBFX09USEVSEAQqjQEKDkZpbGVDaGFuZ2VLaW5kEiAKHEZJTEVfQ0hBTkdFX0tJTkRfVU5TUEVDSUZJRUQQABIcChhGSUxFX0NIQU5HRV9LSU5EX0NSRUFURUQQARIdChlGSUxFX0NIQU5HRV9LSU5EX01PRElGSUVEEAISHAoYRklMRV9DSEFOR0VfS0lORF9SRU1PVkVEEAMyqwgKC0ZpbGVTZXJ2aWNlElIKCFJlYWRGaWxlEh4uc2FuZGtlZXBlci52MS5SZWFkRmlsZVJlcXVlc3QaHy5zYW5ka2VlcGVyLnYxLlJlYWRGaWxlUmVzcG9uc2UiA5ACATABElAKCVdyaXRlRmlsZRIfLnNhbmRrZWVwZXIudjEuV3JpdGVGaWxlUmVxdWVzdBogLnNhbmRrZWVwZXIudjEuV3JpdGVGaWxlUmVzcG9uc2UoARJQCghTdGF0RmlsZRIeLnNhbmRrZWVwZXIudjEuU3RhdEZpbGVSZXF1ZXN0Gh8uc2FuZGtlZXBlci52MS5TdGF0RmlsZVJlc3BvbnNlIgOQAgESXwoNTGlzdERpcmVjdG9yeRIjLnNhbmRrZWVwZXIudjEuTGlzdERpcmVjdG9yeVJlcXVlc3QaJC5zYW5ka2VlcGVyLnYxLkxpc3REaXJlY3RvcnlSZXNwb25zZSIDkAIBEksKCEVkaXRGaWxlEh4uc2FuZGtlZXBlci52MS5FZGl0RmlsZVJlcXVlc3QaHy5zYW5ka2VlcGVyLnYxLkVkaXRGaWxlUmVzcG9uc2USWQoLU2VhcmNoRmlsZXMSIS5zYW5ka2VlcGVyLnYxLlNlYXJjaEZpbGVzUmVxdWVzdBoiLnNhbmRrZWVwZXIudjEuU2VhcmNoRmlsZXNSZXNwb25zZSIDkAIBElgKCldhdGNoRmlsZXMSIC5zYW5ka2VlcGVyLnYxLldhdGNoRmlsZXNSZXF1ZXN0GiEuc2FuZGtlZXBlci52MS5XYXRjaEZpbGVzUmVzcG9uc2UiA5ACATABEloKDU1ha2VEaXJlY3RvcnkSIy5zYW5ka2VlcGVyLnYxLk1ha2VEaXJlY3RvcnlSZXF1ZXN0GiQuc2FuZGtlZXBlci52MS5NYWtlRGlyZWN0b3J5UmVzcG9uc2USSwoITW92ZUZpbGUSHi5zYW5ka2VlcGVyLnYxLk1vdmVGaWxlUmVxdWVzdBofLnNhbmRrZWVwZXIudjEuTW92ZUZpbGVSZXNwb25zZRJRCgpSZW1vdmVGaWxlEiAuc2FuZGtlZXBlci52MS5SZW1vdmVGaWxlUmVxdWVzdBohLnNhbmRrZWVwZXIudjEuUmVtb3ZlRmlsZVJlc3BvbnNlElwKDVVwbG9hZEFyY2hpdmUSIy5zYW5ka2VlcGVyLnYxLlVwbG9hZEFyY2hpdmVSZXF1ZXN0GiQuc2FuZGtlZXBlci52MS5VcGxvYWRBcmNoaXZlUmVzcG9uc2UoARJnCg9Eb3dubG9hZEFyY2hpdmUSJS5zYW5ka2VlcGVyLnYxLkRvd25sb2FkQXJjaGl2ZVJlcXVlc3QaJi5zYW5ka2VlcGVyLnYxLkRvd25sb2FkQXJjaGl2ZVJlc3BvbnNlIgOQAgEwAUKTAQoRY29tLnNhbmRrZWVwZXIudjFCEEZpbGVTZXJ2aWNlUHJvdG9QAVoXc2FuZGtlZXBlci9zYW5ka2VlcGVydjGiAgNTWFiqAg1TYW5ka2VlcGVyLlYxygINU2FuZGtlZXBlclxWMeICGVNhbmRrZWVwZXJcVjFcR1BCTWV0YWRhdGHqAg5TYW5ka2VlcGVyOjpWMWIGcHJvdG8z", [file_google_protobuf_timestamp, file_sandkeeper_v1_stream]);
 
 /**
  * A description of a path.
@@ -233,11 +233,39 @@ export const WriteFileHeaderSchema: GenMessage<WriteFileHeader> = /*@__PURE__*/
   messageDesc(file_sandkeeper_v1_file_service, 4);
 
 /**
+ * All of a small WriteFile in one message, which is faster than three.
+ *
+ * @generated from message sandkeeper.v1.WholeFile
+ */
+export type WholeFile = Message<"sandkeeper.v1.WholeFile"> & {
+  /**
+   * Where to write.
+   *
+   * @generated from field: sandkeeper.v1.WriteFileHeader header = 1;
+   */
+  header?: WriteFileHeader | undefined;
+
+  /**
+   * The file's bytes: at most 16 KiB.
+   *
+   * @generated from field: bytes data = 2;
+   */
+  data: Uint8Array;
+};
+
+/**
+ * Describes the message sandkeeper.v1.WholeFile.
+ * Use `create(WholeFileSchema)` to create a new message.
+ */
+export const WholeFileSchema: GenMessage<WholeFile> = /*@__PURE__*/
+  messageDesc(file_sandkeeper_v1_file_service, 5);
+
+/**
  * @generated from message sandkeeper.v1.WriteFileRequest
  */
 export type WriteFileRequest = Message<"sandkeeper.v1.WriteFileRequest"> & {
   /**
-   * One `header`, any number of `data`, one `commit`.
+   * One `header`, any number of `data`, one `commit`. Or one `whole`.
    *
    * @generated from oneof sandkeeper.v1.WriteFileRequest.message
    */
@@ -265,6 +293,14 @@ export type WriteFileRequest = Message<"sandkeeper.v1.WriteFileRequest"> & {
      */
     value: Commit;
     case: "commit";
+  } | {
+    /**
+     * Writes a small file and puts it in place.
+     *
+     * @generated from field: sandkeeper.v1.WholeFile whole = 4;
+     */
+    value: WholeFile;
+    case: "whole";
   } | { case: undefined; value?: undefined };
 };
 
@@ -273,7 +309,7 @@ export type WriteFileRequest = Message<"sandkeeper.v1.WriteFileRequest"> & {
  * Use `create(WriteFileRequestSchema)` to create a new message.
  */
 export const WriteFileRequestSchema: GenMessage<WriteFileRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 5);
+  messageDesc(file_sandkeeper_v1_file_service, 6);
 
 /**
  * @generated from message sandkeeper.v1.WriteFileResponse
@@ -292,7 +328,7 @@ export type WriteFileResponse = Message<"sandkeeper.v1.WriteFileResponse"> & {
  * Use `create(WriteFileResponseSchema)` to create a new message.
  */
 export const WriteFileResponseSchema: GenMessage<WriteFileResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 6);
+  messageDesc(file_sandkeeper_v1_file_service, 7);
 
 /**
  * @generated from message sandkeeper.v1.StatFileRequest
@@ -332,7 +368,7 @@ export type StatFileRequest = Message<"sandkeeper.v1.StatFileRequest"> & {
  * Use `create(StatFileRequestSchema)` to create a new message.
  */
 export const StatFileRequestSchema: GenMessage<StatFileRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 7);
+  messageDesc(file_sandkeeper_v1_file_service, 8);
 
 /**
  * @generated from message sandkeeper.v1.StatFileResponse
@@ -351,7 +387,7 @@ export type StatFileResponse = Message<"sandkeeper.v1.StatFileResponse"> & {
  * Use `create(StatFileResponseSchema)` to create a new message.
  */
 export const StatFileResponseSchema: GenMessage<StatFileResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 8);
+  messageDesc(file_sandkeeper_v1_file_service, 9);
 
 /**
  * @generated from message sandkeeper.v1.ListDirectoryRequest
@@ -405,7 +441,7 @@ export type ListDirectoryRequest = Message<"sandkeeper.v1.ListDirectoryRequest">
  * Use `create(ListDirectoryRequestSchema)` to create a new message.
  */
 export const ListDirectoryRequestSchema: GenMessage<ListDirectoryRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 9);
+  messageDesc(file_sandkeeper_v1_file_service, 10);
 
 /**
  * @generated from message sandkeeper.v1.ListDirectoryResponse
@@ -431,7 +467,7 @@ export type ListDirectoryResponse = Message<"sandkeeper.v1.ListDirectoryResponse
  * Use `create(ListDirectoryResponseSchema)` to create a new message.
  */
 export const ListDirectoryResponseSchema: GenMessage<ListDirectoryResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 10);
+  messageDesc(file_sandkeeper_v1_file_service, 11);
 
 /**
  * One replacement.
@@ -466,7 +502,7 @@ export type Edit = Message<"sandkeeper.v1.Edit"> & {
  * Use `create(EditSchema)` to create a new message.
  */
 export const EditSchema: GenMessage<Edit> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 11);
+  messageDesc(file_sandkeeper_v1_file_service, 12);
 
 /**
  * @generated from message sandkeeper.v1.EditFileRequest
@@ -514,7 +550,7 @@ export type EditFileRequest = Message<"sandkeeper.v1.EditFileRequest"> & {
  * Use `create(EditFileRequestSchema)` to create a new message.
  */
 export const EditFileRequestSchema: GenMessage<EditFileRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 12);
+  messageDesc(file_sandkeeper_v1_file_service, 13);
 
 /**
  * @generated from message sandkeeper.v1.EditFileResponse
@@ -540,7 +576,7 @@ export type EditFileResponse = Message<"sandkeeper.v1.EditFileResponse"> & {
  * Use `create(EditFileResponseSchema)` to create a new message.
  */
 export const EditFileResponseSchema: GenMessage<EditFileResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 13);
+  messageDesc(file_sandkeeper_v1_file_service, 14);
 
 /**
  * @generated from message sandkeeper.v1.SearchFilesRequest
@@ -616,7 +652,7 @@ export type SearchFilesRequest = Message<"sandkeeper.v1.SearchFilesRequest"> & {
  * Use `create(SearchFilesRequestSchema)` to create a new message.
  */
 export const SearchFilesRequestSchema: GenMessage<SearchFilesRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 14);
+  messageDesc(file_sandkeeper_v1_file_service, 15);
 
 /**
  * A line that matches, or a name.
@@ -651,7 +687,7 @@ export type SearchMatch = Message<"sandkeeper.v1.SearchMatch"> & {
  * Use `create(SearchMatchSchema)` to create a new message.
  */
 export const SearchMatchSchema: GenMessage<SearchMatch> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 15);
+  messageDesc(file_sandkeeper_v1_file_service, 16);
 
 /**
  * @generated from message sandkeeper.v1.SearchFilesResponse
@@ -684,7 +720,7 @@ export type SearchFilesResponse = Message<"sandkeeper.v1.SearchFilesResponse"> &
  * Use `create(SearchFilesResponseSchema)` to create a new message.
  */
 export const SearchFilesResponseSchema: GenMessage<SearchFilesResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 16);
+  messageDesc(file_sandkeeper_v1_file_service, 17);
 
 /**
  * @generated from message sandkeeper.v1.WatchFilesRequest
@@ -724,7 +760,7 @@ export type WatchFilesRequest = Message<"sandkeeper.v1.WatchFilesRequest"> & {
  * Use `create(WatchFilesRequestSchema)` to create a new message.
  */
 export const WatchFilesRequestSchema: GenMessage<WatchFilesRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 17);
+  messageDesc(file_sandkeeper_v1_file_service, 18);
 
 /**
  * A change in a watched directory.
@@ -752,7 +788,7 @@ export type FileChange = Message<"sandkeeper.v1.FileChange"> & {
  * Use `create(FileChangeSchema)` to create a new message.
  */
 export const FileChangeSchema: GenMessage<FileChange> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 18);
+  messageDesc(file_sandkeeper_v1_file_service, 19);
 
 /**
  * The watch is in place: every later change is reported, or an overflow is.
@@ -767,7 +803,7 @@ export type WatchReady = Message<"sandkeeper.v1.WatchReady"> & {
  * Use `create(WatchReadySchema)` to create a new message.
  */
 export const WatchReadySchema: GenMessage<WatchReady> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 19);
+  messageDesc(file_sandkeeper_v1_file_service, 20);
 
 /**
  * Changes were missed. List the directory again; the watch goes on.
@@ -782,7 +818,7 @@ export type WatchOverflow = Message<"sandkeeper.v1.WatchOverflow"> & {
  * Use `create(WatchOverflowSchema)` to create a new message.
  */
 export const WatchOverflowSchema: GenMessage<WatchOverflow> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 20);
+  messageDesc(file_sandkeeper_v1_file_service, 21);
 
 /**
  * @generated from message sandkeeper.v1.WatchFilesResponse
@@ -833,7 +869,7 @@ export type WatchFilesResponse = Message<"sandkeeper.v1.WatchFilesResponse"> & {
  * Use `create(WatchFilesResponseSchema)` to create a new message.
  */
 export const WatchFilesResponseSchema: GenMessage<WatchFilesResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 21);
+  messageDesc(file_sandkeeper_v1_file_service, 22);
 
 /**
  * @generated from message sandkeeper.v1.MakeDirectoryRequest
@@ -873,7 +909,7 @@ export type MakeDirectoryRequest = Message<"sandkeeper.v1.MakeDirectoryRequest">
  * Use `create(MakeDirectoryRequestSchema)` to create a new message.
  */
 export const MakeDirectoryRequestSchema: GenMessage<MakeDirectoryRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 22);
+  messageDesc(file_sandkeeper_v1_file_service, 23);
 
 /**
  * @generated from message sandkeeper.v1.MakeDirectoryResponse
@@ -892,7 +928,7 @@ export type MakeDirectoryResponse = Message<"sandkeeper.v1.MakeDirectoryResponse
  * Use `create(MakeDirectoryResponseSchema)` to create a new message.
  */
 export const MakeDirectoryResponseSchema: GenMessage<MakeDirectoryResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 23);
+  messageDesc(file_sandkeeper_v1_file_service, 24);
 
 /**
  * @generated from message sandkeeper.v1.MoveFileRequest
@@ -939,7 +975,7 @@ export type MoveFileRequest = Message<"sandkeeper.v1.MoveFileRequest"> & {
  * Use `create(MoveFileRequestSchema)` to create a new message.
  */
 export const MoveFileRequestSchema: GenMessage<MoveFileRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 24);
+  messageDesc(file_sandkeeper_v1_file_service, 25);
 
 /**
  * @generated from message sandkeeper.v1.MoveFileResponse
@@ -958,7 +994,7 @@ export type MoveFileResponse = Message<"sandkeeper.v1.MoveFileResponse"> & {
  * Use `create(MoveFileResponseSchema)` to create a new message.
  */
 export const MoveFileResponseSchema: GenMessage<MoveFileResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 25);
+  messageDesc(file_sandkeeper_v1_file_service, 26);
 
 /**
  * @generated from message sandkeeper.v1.RemoveFileRequest
@@ -998,7 +1034,7 @@ export type RemoveFileRequest = Message<"sandkeeper.v1.RemoveFileRequest"> & {
  * Use `create(RemoveFileRequestSchema)` to create a new message.
  */
 export const RemoveFileRequestSchema: GenMessage<RemoveFileRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 26);
+  messageDesc(file_sandkeeper_v1_file_service, 27);
 
 /**
  * @generated from message sandkeeper.v1.RemoveFileResponse
@@ -1011,7 +1047,7 @@ export type RemoveFileResponse = Message<"sandkeeper.v1.RemoveFileResponse"> & {
  * Use `create(RemoveFileResponseSchema)` to create a new message.
  */
 export const RemoveFileResponseSchema: GenMessage<RemoveFileResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 27);
+  messageDesc(file_sandkeeper_v1_file_service, 28);
 
 /**
  * The first message of UploadArchive.
@@ -1046,7 +1082,7 @@ export type UploadArchiveHeader = Message<"sandkeeper.v1.UploadArchiveHeader"> &
  * Use `create(UploadArchiveHeaderSchema)` to create a new message.
  */
 export const UploadArchiveHeaderSchema: GenMessage<UploadArchiveHeader> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 28);
+  messageDesc(file_sandkeeper_v1_file_service, 29);
 
 /**
  * @generated from message sandkeeper.v1.UploadArchiveRequest
@@ -1089,7 +1125,7 @@ export type UploadArchiveRequest = Message<"sandkeeper.v1.UploadArchiveRequest">
  * Use `create(UploadArchiveRequestSchema)` to create a new message.
  */
 export const UploadArchiveRequestSchema: GenMessage<UploadArchiveRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 29);
+  messageDesc(file_sandkeeper_v1_file_service, 30);
 
 /**
  * @generated from message sandkeeper.v1.UploadArchiveResponse
@@ -1108,7 +1144,7 @@ export type UploadArchiveResponse = Message<"sandkeeper.v1.UploadArchiveResponse
  * Use `create(UploadArchiveResponseSchema)` to create a new message.
  */
 export const UploadArchiveResponseSchema: GenMessage<UploadArchiveResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 30);
+  messageDesc(file_sandkeeper_v1_file_service, 31);
 
 /**
  * @generated from message sandkeeper.v1.DownloadArchiveRequest
@@ -1141,7 +1177,7 @@ export type DownloadArchiveRequest = Message<"sandkeeper.v1.DownloadArchiveReque
  * Use `create(DownloadArchiveRequestSchema)` to create a new message.
  */
 export const DownloadArchiveRequestSchema: GenMessage<DownloadArchiveRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 31);
+  messageDesc(file_sandkeeper_v1_file_service, 32);
 
 /**
  * @generated from message sandkeeper.v1.DownloadArchiveResponse
@@ -1176,7 +1212,7 @@ export type DownloadArchiveResponse = Message<"sandkeeper.v1.DownloadArchiveResp
  * Use `create(DownloadArchiveResponseSchema)` to create a new message.
  */
 export const DownloadArchiveResponseSchema: GenMessage<DownloadArchiveResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_file_service, 32);
+  messageDesc(file_sandkeeper_v1_file_service, 33);
 
 /**
  * What a path is.

@@ -18,7 +18,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file sandkeeper/v1/session_service.proto.
  */
 export const file_sandkeeper_v1_session_service: GenFile = /*@__PURE__*/
-  fileDesc("CiNzYW5ka2VlcGVyL3YxL3Nlc3Npb25fc2VydmljZS5wcm90bxINc2FuZGtlZXBlci52MSLDAQoHU2Vzc2lvbhISCgpzZXNzaW9uX2lkGAEgASgJEgsKA2N3ZBgCIAEoCRIsCgNlbnYYAyADKAsyHy5zYW5ka2VlcGVyLnYxLlNlc3Npb24uRW52RW50cnkSDAoEdXNlchgEIAEoCRIvCgtjcmVhdGVfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASIpCghUZXJtaW5hbBIMCgRyb3dzGAEgASgFEg8KB2NvbHVtbnMYAiABKAUiOQoOQ29tbWFuZFN0YXJ0ZWQSEgoKY29tbWFuZF9pZBgBIAEoCRITCgtpbnN0YW5jZV9pZBgCIAEoCSLAAQoUQ3JlYXRlU2Vzc2lvblJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpzZXNzaW9uX2lkGAIgASgJEgsKA2N3ZBgDIAEoCRI5CgNlbnYYBCADKAsyLC5zYW5ka2VlcGVyLnYxLkNyZWF0ZVNlc3Npb25SZXF1ZXN0LkVudkVudHJ5EgwKBHVzZXIYBSABKAkaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJAChVDcmVhdGVTZXNzaW9uUmVzcG9uc2USJwoHc2Vzc2lvbhgBIAEoCzIWLnNhbmRrZWVwZXIudjEuU2Vzc2lvbiI7ChFHZXRTZXNzaW9uUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNlc3Npb25faWQYAiABKAkiPQoSR2V0U2Vzc2lvblJlc3BvbnNlEicKB3Nlc3Npb24YASABKAsyFi5zYW5ka2VlcGVyLnYxLlNlc3Npb24iUAoTTGlzdFNlc3Npb25zUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJIlkKFExpc3RTZXNzaW9uc1Jlc3BvbnNlEigKCHNlc3Npb25zGAEgAygLMhYuc2FuZGtlZXBlci52MS5TZXNzaW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSI+ChREZWxldGVTZXNzaW9uUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNlc3Npb25faWQYAiABKAkiawoVRGVsZXRlU2Vzc2lvblJlc3BvbnNlEg8KB3N1Y2Nlc3MYASABKAgSEgoKc2Vzc2lvbl9pZBgCIAEoCRItCgl0aW1lc3RhbXAYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIqgBCgtFeGVjUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNlc3Npb25faWQYAiABKAkSEgoKY29tbWFuZF9pZBgDIAEoCRIrCgdjb21tYW5kGAQgASgLMhouc2FuZGtlZXBlci52MS5Db21tYW5kU3BlYxIWCg5pZl9pbnN0YW5jZV9pZBgFIAEoCRIYChBtYXhfb3V0cHV0X2J5dGVzGAYgASgDIuwBCgxFeGVjUmVzcG9uc2USEgoKY29tbWFuZF9pZBgBIAEoCRITCgtpbnN0YW5jZV9pZBgCIAEoCRIsCgZyZXN1bHQYAyABKAsyHC5zYW5ka2VlcGVyLnYxLkNvbW1hbmRSZXN1bHQSLQoGc3Rkb3V0GAQgASgLMh0uc2FuZGtlZXBlci52MS5DYXB0dXJlZE91dHB1dBItCgZzdGRlcnIYBSABKAsyHS5zYW5ka2VlcGVyLnYxLkNhcHR1cmVkT3V0cHV0EicKBW9yZGVyGAYgAygLMhguc2FuZGtlZXBlci52MS5PdXRwdXRSdW4i4wEKEVN0cmVhbUV4ZWNSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKc2Vzc2lvbl9pZBgCIAEoCRISCgpjb21tYW5kX2lkGAMgASgJEisKB2NvbW1hbmQYBCABKAsyGi5zYW5ka2VlcGVyLnYxLkNvbW1hbmRTcGVjEhYKDmlmX2luc3RhbmNlX2lkGAUgASgJEg4KBm9mZnNldBgGIAEoAxISCgpvcGVuX3N0ZGluGAcgASgIEikKCHRlcm1pbmFsGAggASgLMhcuc2FuZGtlZXBlci52MS5UZXJtaW5hbCLfAQoSU3RyZWFtRXhlY1Jlc3BvbnNlEjAKB3N0YXJ0ZWQYASABKAsyHS5zYW5ka2VlcGVyLnYxLkNvbW1hbmRTdGFydGVkSAASLAoGb3V0cHV0GAIgASgLMhouc2FuZGtlZXBlci52MS5PdXRwdXRDaHVua0gAEi4KBnJlc3VsdBgDIAEoCzIcLnNhbmRrZWVwZXIudjEuQ29tbWFuZFJlc3VsdEgAEi4KCmtlZXBfYWxpdmUYBCABKAsyGC5zYW5ka2VlcGVyLnYxLktlZXBBbGl2ZUgAQgkKB21lc3NhZ2Ui9gEKE1N0YXJ0Q29tbWFuZFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpzZXNzaW9uX2lkGAIgASgJEhIKCmNvbW1hbmRfaWQYAyABKAkSKwoHY29tbWFuZBgEIAEoCzIaLnNhbmRrZWVwZXIudjEuQ29tbWFuZFNwZWMSFgoOaWZfaW5zdGFuY2VfaWQYBSABKAkSEgoKb3Blbl9zdGRpbhgGIAEoCBIpCgh0ZXJtaW5hbBgHIAEoCzIXLnNhbmRrZWVwZXIudjEuVGVybWluYWwSDgoGZGFlbW9uGAggASgIEg8KB3NlcnZpY2UYCSABKAgiPwoUU3RhcnRDb21tYW5kUmVzcG9uc2USJwoHY29tbWFuZBgBIAEoCzIWLnNhbmRrZWVwZXIudjEuQ29tbWFuZCJOChRTdHJlYW1Db21tYW5kUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCmNvbW1hbmRfaWQYAiABKAkSDgoGb2Zmc2V0GAMgASgDIrABChVTdHJlYW1Db21tYW5kUmVzcG9uc2USLAoGb3V0cHV0GAEgASgLMhouc2FuZGtlZXBlci52MS5PdXRwdXRDaHVua0gAEi4KBnJlc3VsdBgCIAEoCzIcLnNhbmRrZWVwZXIudjEuQ29tbWFuZFJlc3VsdEgAEi4KCmtlZXBfYWxpdmUYAyABKAsyGC5zYW5ka2VlcGVyLnYxLktlZXBBbGl2ZUgAQgkKB21lc3NhZ2UiOwoRR2V0Q29tbWFuZFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpjb21tYW5kX2lkGAIgASgJIj0KEkdldENvbW1hbmRSZXNwb25zZRInCgdjb21tYW5kGAEgASgLMhYuc2FuZGtlZXBlci52MS5Db21tYW5kImQKE0xpc3RDb21tYW5kc1JlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpzZXNzaW9uX2lkGAIgASgJEhEKCXBhZ2Vfc2l6ZRgDIAEoBRISCgpwYWdlX3Rva2VuGAQgASgJIlkKFExpc3RDb21tYW5kc1Jlc3BvbnNlEigKCGNvbW1hbmRzGAEgAygLMhYuc2FuZGtlZXBlci52MS5Db21tYW5kEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSJ4ChFXcml0ZVN0ZGluUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCmNvbW1hbmRfaWQYAiABKAkSDAoEZGF0YRgDIAEoDBITCgZvZmZzZXQYBCABKANIAIgBARINCgVjbG9zZRgFIAEoCEIJCgdfb2Zmc2V0IikKEldyaXRlU3RkaW5SZXNwb25zZRITCgtuZXh0X29mZnNldBgBIAEoAyJeChVSZXNpemVUZXJtaW5hbFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpjb21tYW5kX2lkGAIgASgJEgwKBHJvd3MYAyABKAUSDwoHY29sdW1ucxgEIAEoBSIYChZSZXNpemVUZXJtaW5hbFJlc3BvbnNlIkwKEktpbGxDb21tYW5kUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCmNvbW1hbmRfaWQYAiABKAkSDgoGc2lnbmFsGAMgASgFIj4KE0tpbGxDb21tYW5kUmVzcG9uc2USJwoHY29tbWFuZBgBIAEoCzIWLnNhbmRrZWVwZXIudjEuQ29tbWFuZCK4AQoOUnVuQ29kZVJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpzZXNzaW9uX2lkGAIgASgJEhIKCmNvbW1hbmRfaWQYAyABKAkSDAoEY29kZRgEIAEoCRIWCg5pZl9pbnN0YW5jZV9pZBgFIAEoCRIqCgd0aW1lb3V0GAYgASgLMhkuZ29vZ2xlLnByb3RvYnVmLkR1cmF0aW9uEhgKEG1heF9vdXRwdXRfYnl0ZXMYByABKAMixgEKD1J1bkNvZGVSZXNwb25zZRISCgpjb21tYW5kX2lkGAEgASgJEhMKC2luc3RhbmNlX2lkGAIgASgJEioKB291dHB1dHMYAyADKAsyGS5zYW5ka2VlcGVyLnYxLkNvZGVPdXRwdXQSLAoGcmVzdWx0GAQgASgLMhwuc2FuZGtlZXBlci52MS5Db21tYW5kUmVzdWx0Eh0KFWludGVycHJldGVyX3Jlc3RhcnRlZBgFIAEoCBIRCgl0cnVuY2F0ZWQYBiABKAgisQEKEVN0cmVhbUNvZGVSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKc2Vzc2lvbl9pZBgCIAEoCRISCgpjb21tYW5kX2lkGAMgASgJEgwKBGNvZGUYBCABKAkSFgoOaWZfaW5zdGFuY2VfaWQYBSABKAkSKgoHdGltZW91dBgGIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIOCgZvZmZzZXQYByABKAMiVgoHQ29kZUVuZBIsCgZyZXN1bHQYASABKAsyHC5zYW5ka2VlcGVyLnYxLkNvbW1hbmRSZXN1bHQSHQoVaW50ZXJwcmV0ZXJfcmVzdGFydGVkGAIgASgIIuoBChJTdHJlYW1Db2RlUmVzcG9uc2USMAoHc3RhcnRlZBgBIAEoCzIdLnNhbmRrZWVwZXIudjEuQ29tbWFuZFN0YXJ0ZWRIABIrCgZvdXRwdXQYAiABKAsyGS5zYW5ka2VlcGVyLnYxLkNvZGVPdXRwdXRIABIlCgNlbmQYAyABKAsyFi5zYW5ka2VlcGVyLnYxLkNvZGVFbmRIABIuCgprZWVwX2FsaXZlGAQgASgLMhguc2FuZGtlZXBlci52MS5LZWVwQWxpdmVIABITCgtuZXh0X29mZnNldBgFIAEoA0IJCgdtZXNzYWdlMq0KCg5TZXNzaW9uU2VydmljZRJaCg1DcmVhdGVTZXNzaW9uEiMuc2FuZGtlZXBlci52MS5DcmVhdGVTZXNzaW9uUmVxdWVzdBokLnNhbmRrZWVwZXIudjEuQ3JlYXRlU2Vzc2lvblJlc3BvbnNlElYKCkdldFNlc3Npb24SIC5zYW5ka2VlcGVyLnYxLkdldFNlc3Npb25SZXF1ZXN0GiEuc2FuZGtlZXBlci52MS5HZXRTZXNzaW9uUmVzcG9uc2UiA5ACARJcCgxMaXN0U2Vzc2lvbnMSIi5zYW5ka2VlcGVyLnYxLkxpc3RTZXNzaW9uc1JlcXVlc3QaIy5zYW5ka2VlcGVyLnYxLkxpc3RTZXNzaW9uc1Jlc3BvbnNlIgOQAgESWgoNRGVsZXRlU2Vzc2lvbhIjLnNhbmRrZWVwZXIudjEuRGVsZXRlU2Vzc2lvblJlcXVlc3QaJC5zYW5ka2VlcGVyLnYxLkRlbGV0ZVNlc3Npb25SZXNwb25zZRI/CgRFeGVjEhouc2FuZGtlZXBlci52MS5FeGVjUmVxdWVzdBobLnNhbmRrZWVwZXIudjEuRXhlY1Jlc3BvbnNlElMKClN0cmVhbUV4ZWMSIC5zYW5ka2VlcGVyLnYxLlN0cmVhbUV4ZWNSZXF1ZXN0GiEuc2FuZGtlZXBlci52MS5TdHJlYW1FeGVjUmVzcG9uc2UwARJXCgxTdGFydENvbW1hbmQSIi5zYW5ka2VlcGVyLnYxLlN0YXJ0Q29tbWFuZFJlcXVlc3QaIy5zYW5ka2VlcGVyLnYxLlN0YXJ0Q29tbWFuZFJlc3BvbnNlEmEKDVN0cmVhbUNvbW1hbmQSIy5zYW5ka2VlcGVyLnYxLlN0cmVhbUNvbW1hbmRSZXF1ZXN0GiQuc2FuZGtlZXBlci52MS5TdHJlYW1Db21tYW5kUmVzcG9uc2UiA5ACATABElYKCkdldENvbW1hbmQSIC5zYW5ka2VlcGVyLnYxLkdldENvbW1hbmRSZXF1ZXN0GiEuc2FuZGtlZXBlci52MS5HZXRDb21tYW5kUmVzcG9uc2UiA5ACARJcCgxMaXN0Q29tbWFuZHMSIi5zYW5ka2VlcGVyLnYxLkxpc3RDb21tYW5kc1JlcXVlc3QaIy5zYW5ka2VlcGVyLnYxLkxpc3RDb21tYW5kc1Jlc3BvbnNlIgOQAgESUQoKV3JpdGVTdGRpbhIgLnNhbmRrZWVwZXIudjEuV3JpdGVTdGRpblJlcXVlc3QaIS5zYW5ka2VlcGVyLnYxLldyaXRlU3RkaW5SZXNwb25zZRJdCg5SZXNpemVUZXJtaW5hbBIkLnNhbmRrZWVwZXIudjEuUmVzaXplVGVybWluYWxSZXF1ZXN0GiUuc2FuZGtlZXBlci52MS5SZXNpemVUZXJtaW5hbFJlc3BvbnNlElQKC0tpbGxDb21tYW5kEiEuc2FuZGtlZXBlci52MS5LaWxsQ29tbWFuZFJlcXVlc3QaIi5zYW5ka2VlcGVyLnYxLktpbGxDb21tYW5kUmVzcG9uc2USSAoHUnVuQ29kZRIdLnNhbmRrZWVwZXIudjEuUnVuQ29kZVJlcXVlc3QaHi5zYW5ka2VlcGVyLnYxLlJ1bkNvZGVSZXNwb25zZRJTCgpTdHJlYW1Db2RlEiAuc2FuZGtlZXBlci52MS5TdHJlYW1Db2RlUmVxdWVzdBohLnNhbmRrZWVwZXIudjEuU3RyZWFtQ29kZVJlc3BvbnNlMAFClgEKEWNvbS5zYW5ka2VlcGVyLnYxQhNTZXNzaW9uU2VydmljZVByb3RvUAFaF3NhbmRrZWVwZXIvc2FuZGtlZXBlcnYxogIDU1hYqgINU2FuZGtlZXBlci5WMcoCDVNhbmRrZWVwZXJcVjHiAhlTYW5ka2VlcGVyXFYxXEdQQk1ldGFkYXRh6gIOU2FuZGtlZXBlcjo6VjFiBnByb3RvMw", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandkeeper_v1_code, file_sandkeeper_v1_command, file_sandkeeper_v1_stream]);
+  fileDesc("CiNzYW5ka2VlcGVyL3YxL3Nlc3Npb25fc2VydmljZS5wcm90bxINc2FuZGtlZXBlci52MSLDAQoHU2Vzc2lvbhISCgpzZXNzaW9uX2lkGAEgASgJEgsKA2N3ZBgCIAEoCRIsCgNlbnYYAyADKAsyHy5zYW5ka2VlcGVyLnYxLlNlc3Npb24uRW52RW50cnkSDAoEdXNlchgEIAEoCRIvCgtjcmVhdGVfdGltZRgFIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXAaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASIpCghUZXJtaW5hbBIMCgRyb3dzGAEgASgFEg8KB2NvbHVtbnMYAiABKAUiOQoOQ29tbWFuZFN0YXJ0ZWQSEgoKY29tbWFuZF9pZBgBIAEoCRITCgtpbnN0YW5jZV9pZBgCIAEoCSLAAQoUQ3JlYXRlU2Vzc2lvblJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpzZXNzaW9uX2lkGAIgASgJEgsKA2N3ZBgDIAEoCRI5CgNlbnYYBCADKAsyLC5zYW5ka2VlcGVyLnYxLkNyZWF0ZVNlc3Npb25SZXF1ZXN0LkVudkVudHJ5EgwKBHVzZXIYBSABKAkaKgoIRW52RW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASJAChVDcmVhdGVTZXNzaW9uUmVzcG9uc2USJwoHc2Vzc2lvbhgBIAEoCzIWLnNhbmRrZWVwZXIudjEuU2Vzc2lvbiI7ChFHZXRTZXNzaW9uUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNlc3Npb25faWQYAiABKAkiPQoSR2V0U2Vzc2lvblJlc3BvbnNlEicKB3Nlc3Npb24YASABKAsyFi5zYW5ka2VlcGVyLnYxLlNlc3Npb24iUAoTTGlzdFNlc3Npb25zUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhEKCXBhZ2Vfc2l6ZRgCIAEoBRISCgpwYWdlX3Rva2VuGAMgASgJIlkKFExpc3RTZXNzaW9uc1Jlc3BvbnNlEigKCHNlc3Npb25zGAEgAygLMhYuc2FuZGtlZXBlci52MS5TZXNzaW9uEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSI+ChREZWxldGVTZXNzaW9uUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNlc3Npb25faWQYAiABKAkiawoVRGVsZXRlU2Vzc2lvblJlc3BvbnNlEg8KB3N1Y2Nlc3MYASABKAgSEgoKc2Vzc2lvbl9pZBgCIAEoCRItCgl0aW1lc3RhbXAYAyABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wIqgBCgtFeGVjUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNlc3Npb25faWQYAiABKAkSEgoKY29tbWFuZF9pZBgDIAEoCRIrCgdjb21tYW5kGAQgASgLMhouc2FuZGtlZXBlci52MS5Db21tYW5kU3BlYxIWCg5pZl9pbnN0YW5jZV9pZBgFIAEoCRIYChBtYXhfb3V0cHV0X2J5dGVzGAYgASgDIuwBCgxFeGVjUmVzcG9uc2USEgoKY29tbWFuZF9pZBgBIAEoCRITCgtpbnN0YW5jZV9pZBgCIAEoCRIsCgZyZXN1bHQYAyABKAsyHC5zYW5ka2VlcGVyLnYxLkNvbW1hbmRSZXN1bHQSLQoGc3Rkb3V0GAQgASgLMh0uc2FuZGtlZXBlci52MS5DYXB0dXJlZE91dHB1dBItCgZzdGRlcnIYBSABKAsyHS5zYW5ka2VlcGVyLnYxLkNhcHR1cmVkT3V0cHV0EicKBW9yZGVyGAYgAygLMhguc2FuZGtlZXBlci52MS5PdXRwdXRSdW4i+QEKEVN0cmVhbUV4ZWNSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKc2Vzc2lvbl9pZBgCIAEoCRISCgpjb21tYW5kX2lkGAMgASgJEisKB2NvbW1hbmQYBCABKAsyGi5zYW5ka2VlcGVyLnYxLkNvbW1hbmRTcGVjEhYKDmlmX2luc3RhbmNlX2lkGAUgASgJEg4KBm9mZnNldBgGIAEoAxISCgpvcGVuX3N0ZGluGAcgASgIEikKCHRlcm1pbmFsGAggASgLMhcuc2FuZGtlZXBlci52MS5UZXJtaW5hbBIUCgxhY2NlcHRfd2hvbGUYCSABKAgimAEKDFdob2xlQ29tbWFuZBIuCgdzdGFydGVkGAEgASgLMh0uc2FuZGtlZXBlci52MS5Db21tYW5kU3RhcnRlZBIqCgZvdXRwdXQYAiADKAsyGi5zYW5ka2VlcGVyLnYxLk91dHB1dENodW5rEiwKBnJlc3VsdBgDIAEoCzIcLnNhbmRrZWVwZXIudjEuQ29tbWFuZFJlc3VsdCKNAgoSU3RyZWFtRXhlY1Jlc3BvbnNlEjAKB3N0YXJ0ZWQYASABKAsyHS5zYW5ka2VlcGVyLnYxLkNvbW1hbmRTdGFydGVkSAASLAoGb3V0cHV0GAIgASgLMhouc2FuZGtlZXBlci52MS5PdXRwdXRDaHVua0gAEi4KBnJlc3VsdBgDIAEoCzIcLnNhbmRrZWVwZXIudjEuQ29tbWFuZFJlc3VsdEgAEi4KCmtlZXBfYWxpdmUYBCABKAsyGC5zYW5ka2VlcGVyLnYxLktlZXBBbGl2ZUgAEiwKBXdob2xlGAUgASgLMhsuc2FuZGtlZXBlci52MS5XaG9sZUNvbW1hbmRIAEIJCgdtZXNzYWdlIvYBChNTdGFydENvbW1hbmRSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKc2Vzc2lvbl9pZBgCIAEoCRISCgpjb21tYW5kX2lkGAMgASgJEisKB2NvbW1hbmQYBCABKAsyGi5zYW5ka2VlcGVyLnYxLkNvbW1hbmRTcGVjEhYKDmlmX2luc3RhbmNlX2lkGAUgASgJEhIKCm9wZW5fc3RkaW4YBiABKAgSKQoIdGVybWluYWwYByABKAsyFy5zYW5ka2VlcGVyLnYxLlRlcm1pbmFsEg4KBmRhZW1vbhgIIAEoCBIPCgdzZXJ2aWNlGAkgASgIIj8KFFN0YXJ0Q29tbWFuZFJlc3BvbnNlEicKB2NvbW1hbmQYASABKAsyFi5zYW5ka2VlcGVyLnYxLkNvbW1hbmQiTgoUU3RyZWFtQ29tbWFuZFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpjb21tYW5kX2lkGAIgASgJEg4KBm9mZnNldBgDIAEoAyKwAQoVU3RyZWFtQ29tbWFuZFJlc3BvbnNlEiwKBm91dHB1dBgBIAEoCzIaLnNhbmRrZWVwZXIudjEuT3V0cHV0Q2h1bmtIABIuCgZyZXN1bHQYAiABKAsyHC5zYW5ka2VlcGVyLnYxLkNvbW1hbmRSZXN1bHRIABIuCgprZWVwX2FsaXZlGAMgASgLMhguc2FuZGtlZXBlci52MS5LZWVwQWxpdmVIAEIJCgdtZXNzYWdlIjsKEUdldENvbW1hbmRSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKY29tbWFuZF9pZBgCIAEoCSI9ChJHZXRDb21tYW5kUmVzcG9uc2USJwoHY29tbWFuZBgBIAEoCzIWLnNhbmRrZWVwZXIudjEuQ29tbWFuZCJkChNMaXN0Q29tbWFuZHNSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKc2Vzc2lvbl9pZBgCIAEoCRIRCglwYWdlX3NpemUYAyABKAUSEgoKcGFnZV90b2tlbhgEIAEoCSJZChRMaXN0Q29tbWFuZHNSZXNwb25zZRIoCghjb21tYW5kcxgBIAMoCzIWLnNhbmRrZWVwZXIudjEuQ29tbWFuZBIXCg9uZXh0X3BhZ2VfdG9rZW4YAiABKAkieAoRV3JpdGVTdGRpblJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpjb21tYW5kX2lkGAIgASgJEgwKBGRhdGEYAyABKAwSEwoGb2Zmc2V0GAQgASgDSACIAQESDQoFY2xvc2UYBSABKAhCCQoHX29mZnNldCIpChJXcml0ZVN0ZGluUmVzcG9uc2USEwoLbmV4dF9vZmZzZXQYASABKAMiXgoVUmVzaXplVGVybWluYWxSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKY29tbWFuZF9pZBgCIAEoCRIMCgRyb3dzGAMgASgFEg8KB2NvbHVtbnMYBCABKAUiGAoWUmVzaXplVGVybWluYWxSZXNwb25zZSJMChJLaWxsQ29tbWFuZFJlcXVlc3QSEgoKc2FuZGJveF9pZBgBIAEoCRISCgpjb21tYW5kX2lkGAIgASgJEg4KBnNpZ25hbBgDIAEoBSI+ChNLaWxsQ29tbWFuZFJlc3BvbnNlEicKB2NvbW1hbmQYASABKAsyFi5zYW5ka2VlcGVyLnYxLkNvbW1hbmQiuAEKDlJ1bkNvZGVSZXF1ZXN0EhIKCnNhbmRib3hfaWQYASABKAkSEgoKc2Vzc2lvbl9pZBgCIAEoCRISCgpjb21tYW5kX2lkGAMgASgJEgwKBGNvZGUYBCABKAkSFgoOaWZfaW5zdGFuY2VfaWQYBSABKAkSKgoHdGltZW91dBgGIAEoCzIZLmdvb2dsZS5wcm90b2J1Zi5EdXJhdGlvbhIYChBtYXhfb3V0cHV0X2J5dGVzGAcgASgDIsYBCg9SdW5Db2RlUmVzcG9uc2USEgoKY29tbWFuZF9pZBgBIAEoCRITCgtpbnN0YW5jZV9pZBgCIAEoCRIqCgdvdXRwdXRzGAMgAygLMhkuc2FuZGtlZXBlci52MS5Db2RlT3V0cHV0EiwKBnJlc3VsdBgEIAEoCzIcLnNhbmRrZWVwZXIudjEuQ29tbWFuZFJlc3VsdBIdChVpbnRlcnByZXRlcl9yZXN0YXJ0ZWQYBSABKAgSEQoJdHJ1bmNhdGVkGAYgASgIIrEBChFTdHJlYW1Db2RlUmVxdWVzdBISCgpzYW5kYm94X2lkGAEgASgJEhIKCnNlc3Npb25faWQYAiABKAkSEgoKY29tbWFuZF9pZBgDIAEoCRIMCgRjb2RlGAQgASgJEhYKDmlmX2luc3RhbmNlX2lkGAUgASgJEioKB3RpbWVvdXQYBiABKAsyGS5nb29nbGUucHJvdG9idWYuRHVyYXRpb24SDgoGb2Zmc2V0GAcgASgDIlYKB0NvZGVFbmQSLAoGcmVzdWx0GAEgASgLMhwuc2FuZGtlZXBlci52MS5Db21tYW5kUmVzdWx0Eh0KFWludGVycHJldGVyX3Jlc3RhcnRlZBgCIAEoCCLqAQoSU3RyZWFtQ29kZVJlc3BvbnNlEjAKB3N0YXJ0ZWQYASABKAsyHS5zYW5ka2VlcGVyLnYxLkNvbW1hbmRTdGFydGVkSAASKwoGb3V0cHV0GAIgASgLMhkuc2FuZGtlZXBlci52MS5Db2RlT3V0cHV0SAASJQoDZW5kGAMgASgLMhYuc2FuZGtlZXBlci52MS5Db2RlRW5kSAASLgoKa2VlcF9hbGl2ZRgEIAEoCzIYLnNhbmRrZWVwZXIudjEuS2VlcEFsaXZlSAASEwoLbmV4dF9vZmZzZXQYBSABKANCCQoHbWVzc2FnZTKtCgoOU2Vzc2lvblNlcnZpY2USWgoNQ3JlYXRlU2Vzc2lvbhIjLnNhbmRrZWVwZXIudjEuQ3JlYXRlU2Vzc2lvblJlcXVlc3QaJC5zYW5ka2VlcGVyLnYxLkNyZWF0ZVNlc3Npb25SZXNwb25zZRJWCgpHZXRTZXNzaW9uEiAuc2FuZGtlZXBlci52MS5HZXRTZXNzaW9uUmVxdWVzdBohLnNhbmRrZWVwZXIudjEuR2V0U2Vzc2lvblJlc3BvbnNlIgOQAgESXAoMTGlzdFNlc3Npb25zEiIuc2FuZGtlZXBlci52MS5MaXN0U2Vzc2lvbnNSZXF1ZXN0GiMuc2FuZGtlZXBlci52MS5MaXN0U2Vzc2lvbnNSZXNwb25zZSIDkAIBEloKDURlbGV0ZVNlc3Npb24SIy5zYW5ka2VlcGVyLnYxLkRlbGV0ZVNlc3Npb25SZXF1ZXN0GiQuc2FuZGtlZXBlci52MS5EZWxldGVTZXNzaW9uUmVzcG9uc2USPwoERXhlYxIaLnNhbmRrZWVwZXIudjEuRXhlY1JlcXVlc3QaGy5zYW5ka2VlcGVyLnYxLkV4ZWNSZXNwb25zZRJTCgpTdHJlYW1FeGVjEiAuc2FuZGtlZXBlci52MS5TdHJlYW1FeGVjUmVxdWVzdBohLnNhbmRrZWVwZXIudjEuU3RyZWFtRXhlY1Jlc3BvbnNlMAESVwoMU3RhcnRDb21tYW5kEiIuc2FuZGtlZXBlci52MS5TdGFydENvbW1hbmRSZXF1ZXN0GiMuc2FuZGtlZXBlci52MS5TdGFydENvbW1hbmRSZXNwb25zZRJhCg1TdHJlYW1Db21tYW5kEiMuc2FuZGtlZXBlci52MS5TdHJlYW1Db21tYW5kUmVxdWVzdBokLnNhbmRrZWVwZXIudjEuU3RyZWFtQ29tbWFuZFJlc3BvbnNlIgOQAgEwARJWCgpHZXRDb21tYW5kEiAuc2FuZGtlZXBlci52MS5HZXRDb21tYW5kUmVxdWVzdBohLnNhbmRrZWVwZXIudjEuR2V0Q29tbWFuZFJlc3BvbnNlIgOQAgESXAoMTGlzdENvbW1hbmRzEiIuc2FuZGtlZXBlci52MS5MaXN0Q29tbWFuZHNSZXF1ZXN0GiMuc2FuZGtlZXBlci52MS5MaXN0Q29tbWFuZHNSZXNwb25zZSIDkAIBElEKCldyaXRlU3RkaW4SIC5zYW5ka2VlcGVyLnYxLldyaXRlU3RkaW5SZXF1ZXN0GiEuc2FuZGtlZXBlci52MS5Xcml0ZVN0ZGluUmVzcG9uc2USXQoOUmVzaXplVGVybWluYWwSJC5zYW5ka2VlcGVyLnYxLlJlc2l6ZVRlcm1pbmFsUmVxdWVzdBolLnNhbmRrZWVwZXIudjEuUmVzaXplVGVybWluYWxSZXNwb25zZRJUCgtLaWxsQ29tbWFuZBIhLnNhbmRrZWVwZXIudjEuS2lsbENvbW1hbmRSZXF1ZXN0GiIuc2FuZGtlZXBlci52MS5LaWxsQ29tbWFuZFJlc3BvbnNlEkgKB1J1bkNvZGUSHS5zYW5ka2VlcGVyLnYxLlJ1bkNvZGVSZXF1ZXN0Gh4uc2FuZGtlZXBlci52MS5SdW5Db2RlUmVzcG9uc2USUwoKU3RyZWFtQ29kZRIgLnNhbmRrZWVwZXIudjEuU3RyZWFtQ29kZVJlcXVlc3QaIS5zYW5ka2VlcGVyLnYxLlN0cmVhbUNvZGVSZXNwb25zZTABQpYBChFjb20uc2FuZGtlZXBlci52MUITU2Vzc2lvblNlcnZpY2VQcm90b1ABWhdzYW5ka2VlcGVyL3NhbmRrZWVwZXJ2MaICA1NYWKoCDVNhbmRrZWVwZXIuVjHKAg1TYW5ka2VlcGVyXFYx4gIZU2FuZGtlZXBlclxWMVxHUEJNZXRhZGF0YeoCDlNhbmRrZWVwZXI6OlYxYgZwcm90bzM", [file_google_protobuf_duration, file_google_protobuf_timestamp, file_sandkeeper_v1_code, file_sandkeeper_v1_command, file_sandkeeper_v1_stream]);
 
 /**
  * A named, persistent bash.
@@ -524,6 +524,15 @@ export type StreamExecRequest = Message<"sandkeeper.v1.StreamExecRequest"> & {
    * @generated from field: sandkeeper.v1.Terminal terminal = 8;
    */
   terminal?: Terminal | undefined;
+
+  /**
+   * For a caller that only collects the output. Nothing is sent until the command ends or has written some
+   * kilobytes, and then one `whole` may take the place of all other messages. It is ignored with `open_stdin`
+   * or a terminal.
+   *
+   * @generated from field: bool accept_whole = 9;
+   */
+  acceptWhole: boolean;
 };
 
 /**
@@ -534,11 +543,46 @@ export const StreamExecRequestSchema: GenMessage<StreamExecRequest> = /*@__PURE_
   messageDesc(file_sandkeeper_v1_session_service, 13);
 
 /**
+ * All the messages of a command that wrote little, as one.
+ *
+ * @generated from message sandkeeper.v1.WholeCommand
+ */
+export type WholeCommand = Message<"sandkeeper.v1.WholeCommand"> & {
+  /**
+   * The command was accepted.
+   *
+   * @generated from field: sandkeeper.v1.CommandStarted started = 1;
+   */
+  started?: CommandStarted | undefined;
+
+  /**
+   * Its output, in order.
+   *
+   * @generated from field: repeated sandkeeper.v1.OutputChunk output = 2;
+   */
+  output: OutputChunk[];
+
+  /**
+   * How it ended.
+   *
+   * @generated from field: sandkeeper.v1.CommandResult result = 3;
+   */
+  result?: CommandResult | undefined;
+};
+
+/**
+ * Describes the message sandkeeper.v1.WholeCommand.
+ * Use `create(WholeCommandSchema)` to create a new message.
+ */
+export const WholeCommandSchema: GenMessage<WholeCommand> = /*@__PURE__*/
+  messageDesc(file_sandkeeper_v1_session_service, 14);
+
+/**
  * @generated from message sandkeeper.v1.StreamExecResponse
  */
 export type StreamExecResponse = Message<"sandkeeper.v1.StreamExecResponse"> & {
   /**
-   * One `started`, any number of `output`, one `result`.
+   * One `started`, any number of `output`, one `result`. Or one `whole`.
    *
    * @generated from oneof sandkeeper.v1.StreamExecResponse.message
    */
@@ -574,6 +618,14 @@ export type StreamExecResponse = Message<"sandkeeper.v1.StreamExecResponse"> & {
      */
     value: KeepAlive;
     case: "keepAlive";
+  } | {
+    /**
+     * Only with `accept_whole`.
+     *
+     * @generated from field: sandkeeper.v1.WholeCommand whole = 5;
+     */
+    value: WholeCommand;
+    case: "whole";
   } | { case: undefined; value?: undefined };
 };
 
@@ -582,7 +634,7 @@ export type StreamExecResponse = Message<"sandkeeper.v1.StreamExecResponse"> & {
  * Use `create(StreamExecResponseSchema)` to create a new message.
  */
 export const StreamExecResponseSchema: GenMessage<StreamExecResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 14);
+  messageDesc(file_sandkeeper_v1_session_service, 15);
 
 /**
  * @generated from message sandkeeper.v1.StartCommandRequest
@@ -659,7 +711,7 @@ export type StartCommandRequest = Message<"sandkeeper.v1.StartCommandRequest"> &
  * Use `create(StartCommandRequestSchema)` to create a new message.
  */
 export const StartCommandRequestSchema: GenMessage<StartCommandRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 15);
+  messageDesc(file_sandkeeper_v1_session_service, 16);
 
 /**
  * @generated from message sandkeeper.v1.StartCommandResponse
@@ -678,7 +730,7 @@ export type StartCommandResponse = Message<"sandkeeper.v1.StartCommandResponse">
  * Use `create(StartCommandResponseSchema)` to create a new message.
  */
 export const StartCommandResponseSchema: GenMessage<StartCommandResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 16);
+  messageDesc(file_sandkeeper_v1_session_service, 17);
 
 /**
  * @generated from message sandkeeper.v1.StreamCommandRequest
@@ -711,7 +763,7 @@ export type StreamCommandRequest = Message<"sandkeeper.v1.StreamCommandRequest">
  * Use `create(StreamCommandRequestSchema)` to create a new message.
  */
 export const StreamCommandRequestSchema: GenMessage<StreamCommandRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 17);
+  messageDesc(file_sandkeeper_v1_session_service, 18);
 
 /**
  * @generated from message sandkeeper.v1.StreamCommandResponse
@@ -754,7 +806,7 @@ export type StreamCommandResponse = Message<"sandkeeper.v1.StreamCommandResponse
  * Use `create(StreamCommandResponseSchema)` to create a new message.
  */
 export const StreamCommandResponseSchema: GenMessage<StreamCommandResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 18);
+  messageDesc(file_sandkeeper_v1_session_service, 19);
 
 /**
  * @generated from message sandkeeper.v1.GetCommandRequest
@@ -780,7 +832,7 @@ export type GetCommandRequest = Message<"sandkeeper.v1.GetCommandRequest"> & {
  * Use `create(GetCommandRequestSchema)` to create a new message.
  */
 export const GetCommandRequestSchema: GenMessage<GetCommandRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 19);
+  messageDesc(file_sandkeeper_v1_session_service, 20);
 
 /**
  * @generated from message sandkeeper.v1.GetCommandResponse
@@ -799,7 +851,7 @@ export type GetCommandResponse = Message<"sandkeeper.v1.GetCommandResponse"> & {
  * Use `create(GetCommandResponseSchema)` to create a new message.
  */
 export const GetCommandResponseSchema: GenMessage<GetCommandResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 20);
+  messageDesc(file_sandkeeper_v1_session_service, 21);
 
 /**
  * @generated from message sandkeeper.v1.ListCommandsRequest
@@ -839,7 +891,7 @@ export type ListCommandsRequest = Message<"sandkeeper.v1.ListCommandsRequest"> &
  * Use `create(ListCommandsRequestSchema)` to create a new message.
  */
 export const ListCommandsRequestSchema: GenMessage<ListCommandsRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 21);
+  messageDesc(file_sandkeeper_v1_session_service, 22);
 
 /**
  * @generated from message sandkeeper.v1.ListCommandsResponse
@@ -865,7 +917,7 @@ export type ListCommandsResponse = Message<"sandkeeper.v1.ListCommandsResponse">
  * Use `create(ListCommandsResponseSchema)` to create a new message.
  */
 export const ListCommandsResponseSchema: GenMessage<ListCommandsResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 22);
+  messageDesc(file_sandkeeper_v1_session_service, 23);
 
 /**
  * @generated from message sandkeeper.v1.WriteStdinRequest
@@ -913,7 +965,7 @@ export type WriteStdinRequest = Message<"sandkeeper.v1.WriteStdinRequest"> & {
  * Use `create(WriteStdinRequestSchema)` to create a new message.
  */
 export const WriteStdinRequestSchema: GenMessage<WriteStdinRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 23);
+  messageDesc(file_sandkeeper_v1_session_service, 24);
 
 /**
  * @generated from message sandkeeper.v1.WriteStdinResponse
@@ -932,7 +984,7 @@ export type WriteStdinResponse = Message<"sandkeeper.v1.WriteStdinResponse"> & {
  * Use `create(WriteStdinResponseSchema)` to create a new message.
  */
 export const WriteStdinResponseSchema: GenMessage<WriteStdinResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 24);
+  messageDesc(file_sandkeeper_v1_session_service, 25);
 
 /**
  * @generated from message sandkeeper.v1.ResizeTerminalRequest
@@ -972,7 +1024,7 @@ export type ResizeTerminalRequest = Message<"sandkeeper.v1.ResizeTerminalRequest
  * Use `create(ResizeTerminalRequestSchema)` to create a new message.
  */
 export const ResizeTerminalRequestSchema: GenMessage<ResizeTerminalRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 25);
+  messageDesc(file_sandkeeper_v1_session_service, 26);
 
 /**
  * @generated from message sandkeeper.v1.ResizeTerminalResponse
@@ -985,7 +1037,7 @@ export type ResizeTerminalResponse = Message<"sandkeeper.v1.ResizeTerminalRespon
  * Use `create(ResizeTerminalResponseSchema)` to create a new message.
  */
 export const ResizeTerminalResponseSchema: GenMessage<ResizeTerminalResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 26);
+  messageDesc(file_sandkeeper_v1_session_service, 27);
 
 /**
  * @generated from message sandkeeper.v1.KillCommandRequest
@@ -1020,7 +1072,7 @@ export type KillCommandRequest = Message<"sandkeeper.v1.KillCommandRequest"> & {
  * Use `create(KillCommandRequestSchema)` to create a new message.
  */
 export const KillCommandRequestSchema: GenMessage<KillCommandRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 27);
+  messageDesc(file_sandkeeper_v1_session_service, 28);
 
 /**
  * @generated from message sandkeeper.v1.KillCommandResponse
@@ -1039,7 +1091,7 @@ export type KillCommandResponse = Message<"sandkeeper.v1.KillCommandResponse"> &
  * Use `create(KillCommandResponseSchema)` to create a new message.
  */
 export const KillCommandResponseSchema: GenMessage<KillCommandResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 28);
+  messageDesc(file_sandkeeper_v1_session_service, 29);
 
 /**
  * @generated from message sandkeeper.v1.RunCodeRequest
@@ -1103,7 +1155,7 @@ export type RunCodeRequest = Message<"sandkeeper.v1.RunCodeRequest"> & {
  * Use `create(RunCodeRequestSchema)` to create a new message.
  */
 export const RunCodeRequestSchema: GenMessage<RunCodeRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 29);
+  messageDesc(file_sandkeeper_v1_session_service, 30);
 
 /**
  * @generated from message sandkeeper.v1.RunCodeResponse
@@ -1157,7 +1209,7 @@ export type RunCodeResponse = Message<"sandkeeper.v1.RunCodeResponse"> & {
  * Use `create(RunCodeResponseSchema)` to create a new message.
  */
 export const RunCodeResponseSchema: GenMessage<RunCodeResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 30);
+  messageDesc(file_sandkeeper_v1_session_service, 31);
 
 /**
  * @generated from message sandkeeper.v1.StreamCodeRequest
@@ -1220,7 +1272,7 @@ export type StreamCodeRequest = Message<"sandkeeper.v1.StreamCodeRequest"> & {
  * Use `create(StreamCodeRequestSchema)` to create a new message.
  */
 export const StreamCodeRequestSchema: GenMessage<StreamCodeRequest> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 31);
+  messageDesc(file_sandkeeper_v1_session_service, 32);
 
 /**
  * The last message of StreamCode.
@@ -1248,7 +1300,7 @@ export type CodeEnd = Message<"sandkeeper.v1.CodeEnd"> & {
  * Use `create(CodeEndSchema)` to create a new message.
  */
 export const CodeEndSchema: GenMessage<CodeEnd> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 32);
+  messageDesc(file_sandkeeper_v1_session_service, 33);
 
 /**
  * @generated from message sandkeeper.v1.StreamCodeResponse
@@ -1306,7 +1358,7 @@ export type StreamCodeResponse = Message<"sandkeeper.v1.StreamCodeResponse"> & {
  * Use `create(StreamCodeResponseSchema)` to create a new message.
  */
 export const StreamCodeResponseSchema: GenMessage<StreamCodeResponse> = /*@__PURE__*/
-  messageDesc(file_sandkeeper_v1_session_service, 33);
+  messageDesc(file_sandkeeper_v1_session_service, 34);
 
 /**
  * Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
