@@ -3,11 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import deepagents
 import pytest
+from deepagents.backends.sandbox import BaseSandbox
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
 import sandkeeper
 from sandkeeper.adapters.deepagents import SandkeeperSandbox
 
+IS_0_6 = deepagents.__version__.startswith("0.6.")
 # docs/deepagents.md gives the reasons.
 BEHIND_DEEPAGENTS_0_7 = {
     "test_write_existing_file_fails",
@@ -39,7 +41,7 @@ class TestLangChainsSuite(SandboxIntegrationTests):
 
     @pytest.fixture(autouse=True)
     def expect_what_the_suite_has_not_caught_up_with(self, request):
-        if request.node.name in BEHIND_DEEPAGENTS_0_7 and not deepagents.__version__.startswith("0.6."):
+        if request.node.name in BEHIND_DEEPAGENTS_0_7 and not IS_0_6:
             request.applymarker(pytest.mark.xfail(reason="describes deepagents 0.6", raises=AssertionError))
 
 
@@ -97,6 +99,9 @@ async def test_the_asynchronous_file_tools_run_no_command(client):
         assert (await backend.agrep("= 0")).matches == [
             {"path": "/workspace/src/a.py", "line": 1, "text": "x = 0"}
         ]
+        if not IS_0_6:
+            assert (await backend.awrite("/workspace/src/a.py", "replaced")).error is None
+            assert (await backend.aread("/workspace/src/a.py")).file_data["content"] == "replaced"
         assert box.list_commands() == []
 
 
@@ -105,6 +110,40 @@ def test_grep_says_when_it_left_matches_out(backend, pattern, most, truncated):
     backend.upload_files([("/tmp/three.txt", b"x\nx\nx\n")])
     result = backend.grep(pattern, "/tmp/three.txt", max_count=most)
     assert ([match["text"] for match in result.matches], result.truncated) == (["x"] * most, truncated)
+
+
+TEXTS = {
+    "empty.txt": b"",
+    "ends.txt": "\ufeffone\r\n\r\nthree\rf\x0cur\u2028\n\n".encode(),
+    "unended.txt": b"one\ntwo",
+    "latin.txt": b"caf\xe9\n",
+    "picture.png": b"text",
+    "wide.txt": ("é" * 100_000 + "\n").encode() * 4,
+    "one-line.txt": b"x" * 2_000_000 + b"\nlast\n",
+    "long.txt": b"".join(b"%d\n" % n for n in range(200_000)),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_read_agrees_with_deepagents_own_script(backend, name):
+    backend.upload_files([(path := f"/tmp/read/{name}", TEXTS[name])])
+    for window in [(0, 2000), (1, 1), (-1, 0), (2, 3), (199_998, 2)]:
+        assert backend.read(path, *window) == BaseSandbox.read(backend, path, *window), window
+
+
+def test_glob_agrees_with_deepagents_own_script(backend):
+    names = ["top.py", ".env", "it's $(a).py", "src/a.py", "src/b/c.txt", "dir.py/x", ".github/ci.yml"]
+    backend.upload_files([(f"/tmp/glob/{name}", b"") for name in names])
+    patterns = (
+        "* .* *.py /*.py **/*.yml *.yml src/** src/*/?.txt *.{py,txt} {src/a,top}.py *.{y{a,}ml,z} [!a]*.py"
+    )
+    for pattern in patterns.split():
+        ours, theirs = backend.glob(pattern, "/tmp/glob/"), BaseSandbox.glob(backend, pattern, "/tmp/glob/")
+        assert sorted(m["path"] for m in ours.matches) == sorted(m["path"] for m in theirs.matches), pattern
+    backend.execute("ln -s glob /tmp/link")
+    assert backend.glob("src/*.py", "/tmp/link").matches == [{"path": "/tmp/link/src/a.py", "is_dir": False}]
+    assert backend.glob("*", "/tmp/no-such-directory").error
+    assert backend.glob("../*", "/tmp/glob").error
 
 
 def test_one_refused_file_does_not_stop_the_others(backend):

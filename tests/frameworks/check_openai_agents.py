@@ -223,7 +223,8 @@ async def test_a_flood_of_output_is_cut_to_its_end(session):
     assert update.output == b"[Earlier output was dropped.]\n" + bytes(1024 * 1024 - 4) + b"end\n"
 
 
-async def test_the_model_is_told_of_a_shell_that_is_missing(session):
+async def test_the_model_is_told_of_a_command_that_cannot_run(session):
+    assert b"NUL" in (await session.pty_exec_start("echo \0")).output
     update = await session.pty_exec_start("true", shell=["no-such-shell", "-c"])
     assert (update.exit_code, b"no-such-shell" in update.output) == (127, True)
 

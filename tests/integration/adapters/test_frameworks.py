@@ -27,22 +27,19 @@ def run_python(group, *arguments, home, **variables):
 
 
 @pytest.mark.parametrize(
-    ("group", "name", "plugin_to_leave_out", "expected_failures"),
+    ("group", "name", "options", "expected_failures"),
     [
-        pytest.param("deepagents-suite", "deepagents", "anyio", 0, id="deepagents 0.6"),
-        pytest.param("frameworks", "deepagents", "anyio", 7, id="deepagents 0.7"),
-        pytest.param("frameworks", "pydantic_ai", "asyncio", 0, id="Pydantic AI"),
-        pytest.param("frameworks", "openai_agents", "anyio", 0, id="OpenAI Agents"),
+        # With 0.6 the adapter uses deepagents' own scripts, so there is nothing to compare with them.
+        pytest.param("deepagents-suite", "deepagents", ["-pno:anyio", "-knot own_script"], 0, id="deepagents 0.6"),
+        pytest.param("frameworks", "deepagents", ["-pno:anyio"], 7, id="deepagents 0.7"),
+        pytest.param("frameworks", "pydantic_ai", ["-pno:asyncio"], 0, id="Pydantic AI"),
+        pytest.param("frameworks", "openai_agents", ["-pno:anyio"], 0, id="OpenAI Agents"),
     ],
 )
-def test_an_adapter_passes_with_no_skip(
-    server, tmp_path, group, name, plugin_to_leave_out, expected_failures
-):
+def test_an_adapter_passes_with_no_skip(server, tmp_path, group, name, options, expected_failures):
     report = tmp_path / "report.xml"
-    arguments = [CHECKS / f"check_{name}.py", f"-pno:{plugin_to_leave_out}", f"--junit-xml={report}"]
-    run_python(
-        group, "-m", "pytest", "--tb=short", *arguments, home=tmp_path, SANDKEEPER_ADDRESS=server.address
-    )
+    arguments = ["-m", "pytest", CHECKS / f"check_{name}.py", "--tb=short", f"--junit-xml={report}", *options]
+    run_python(group, *arguments, home=tmp_path, SANDKEEPER_ADDRESS=server.address)
     not_passed = [each.get("type") for each in ElementTree.parse(report).iter("skipped")]
     assert not_passed == ["pytest.xfail"] * expected_failures
 

@@ -107,6 +107,9 @@ class Processes:
             process_id = allocate_pty_process_id(set(self._by_id))
             self._by_id[process_id] = _Process(command, has_terminal=tty)
             return await self._report(process_id, clamp_pty_yield_time_ms(int(wait * 1000)), max_tokens)
+        except errors.InvalidArgumentError as error:
+            # The model wrote the command, and an exception would end its run.
+            return PtyExecUpdate(None, output=str(error).encode(), exit_code=126, original_token_count=None)
         except asyncio.CancelledError:
             await finish_task(_kill(sandbox, command_id))
             raise

@@ -1,6 +1,6 @@
 """A Sandkeeper sandbox as the backend of one of LangChain's deep agents.
 
-`read`, `write` and `glob` are inherited, since what they mean differs between versions of deepagents.
+BaseSandbox does each file operation with a script that needs Python in the image. Here they are file calls.
 """
 
 from sandkeeper.adapters.extras import require_extra
@@ -8,7 +8,10 @@ from sandkeeper.adapters.extras import require_extra
 require_extra("deepagents", module="deepagents")
 
 import posixpath
+import re
 
+import deepagents
+from deepagents.backends import utils
 from deepagents.backends.protocol import (
     BackendProtocol,
     EditResult,
@@ -16,20 +19,31 @@ from deepagents.backends.protocol import (
     FileDownloadResponse,
     FileInfo,
     FileUploadResponse,
+    GlobResult,
     GrepMatch,
     GrepResult,
     LsResult,
+    ReadResult,
+    WriteResult,
 )
 from deepagents.backends.sandbox import BaseSandbox
 
-from sandkeeper import AsyncClient, ExecResult, Sandbox, errors
+from sandkeeper import AsyncClient, ExecResult, Sandbox, deadline, errors
 from sandkeeper._wire.transport import AsyncioTransport
+from sandkeeper.adapters.deepagents.pages import read_page
+
+# What `read`, `write` and `glob` mean has changed, so in older versions they are left to BaseSandbox.
+_IS_OLDER = [int(number) for number in re.findall(r"\d+", deepagents.__version__)] < [0, 7, 32]
 
 # One pipe for both streams keeps their exact order. Models write bash, so they get it where there is one.
 _SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -c "$1" 2>&1', "sh"]
-# A page that `read` returns comes this way too: 500 KiB, which JSON's escapes can make six times longer.
+# A page of BaseSandbox's `read` comes this way: 500 KiB, which JSON's escapes can make six times longer.
 _MAX_OUTPUT_BYTES = 4 * 1024 * 1024
 _MAX_MATCHES = 1000
+_READ_SECONDS = 60
+# The `glob` tool gives up after 10 seconds, and a search returns what it has at three quarters of its time.
+_GLOB_SECONDS = 8
+_MARKING_FILES = ["/bin/sh", "-c", 'for path; do [ -f "$path" ] && printf y || printf n; done', "sh"]
 
 _REFUSALS: dict[type[Exception], str | None] = {
     errors.SandboxFileNotFoundError: "file_not_found",
@@ -129,6 +143,24 @@ class SandkeeperSandbox(BaseSandbox):
             ]
         )
 
+    def read(self, file_path: str, offset: int = 0, limit: int = 2000) -> ReadResult:
+        if _IS_OLDER:
+            return super().read(file_path, offset, limit)
+        try:
+            with deadline(_READ_SECONDS):
+                return read_page(self.sandbox, file_path, offset, limit)
+        except (*_REFUSED, errors.DeadlineExceededError) as error:
+            return ReadResult(error=f"File '{file_path}': {_reason(error)}")
+
+    def write(self, file_path: str, content: str) -> WriteResult:
+        if _IS_OLDER:
+            return super().write(file_path, content)
+        try:
+            self.sandbox.files.write(file_path, content.encode())
+        except _REFUSED as error:
+            return WriteResult(error=f"Failed to write file '{file_path}': {_reason(error)}")
+        return WriteResult(path=file_path)
+
     def edit(self, file_path: str, old_string: str, new_string: str, replace_all: bool = False) -> EditResult:
         try:
             edited = self.sandbox.files.edit(file_path, old_string, new_string, replace_all=replace_all)
@@ -162,8 +194,36 @@ class SandkeeperSandbox(BaseSandbox):
         result.truncated = found.truncated or len(found.matches) > most
         return result
 
+    def glob(self, pattern: str, path: str | None = None) -> GlobResult:
+        if _IS_OLDER:
+            return super().glob(pattern, path)
+        root = posixpath.join("/", path or "")
+        try:
+            is_wanted = utils.compile_grep_include_glob(pattern)
+            with deadline(_GLOB_SECONDS):
+                found = self.sandbox.files.search(
+                    path=root, glob=pattern.lstrip("/"), max_results=10 * _MAX_MATCHES
+                )
+            # A search also finds hidden names and directories, which deepagents leaves out.
+            paths = [m.path for m in found.matches if is_wanted(posixpath.relpath(m.path, root))]
+            marks = self.sandbox.exec([*_MARKING_FILES, *paths[:_MAX_MATCHES]], timeout=_GLOB_SECONDS).check()
+        except (*_REFUSED, errors.CommandFailedError) as error:
+            return GlobResult(error=f"Path '{root}': {_reason(error)}")
+        files = [
+            FileInfo(path=p, is_dir=False)
+            for p, mark in zip(paths, marks.stdout, strict=False)
+            if mark == "y"
+        ]
+        truncated = found.truncated or len(paths) > _MAX_MATCHES
+        return GlobResult(
+            matches=files, truncated=truncated, truncation_reason="budget" if truncated else None
+        )
+
     # BaseSandbox's own would go through a shell. These call the methods above, in a thread.
     als = BackendProtocol.als
+    aread = BackendProtocol.aread
+    awrite = BackendProtocol.awrite
+    aglob = BackendProtocol.aglob
     aedit = BackendProtocol.aedit
     agrep = BackendProtocol.agrep
 
