@@ -75,7 +75,7 @@ frameworks: $(UV) ## Install deepagents, Pydantic AI and the OpenAI Agents SDK f
 
 lint-frameworks: frameworks ## Check the types of those three adapters against the frameworks' own
 	.venv-frameworks/bin/mypy --cache-dir=.venv-frameworks/mypy-cache --follow-imports=silent \
-		$(addprefix --module=sandkeeper.adapters.,deepagents pydantic_ai openai_agents openai_agents.session openai_agents.processes)
+		$(addprefix clients/python/sandkeeper/adapters/,deepagents/*.py pydantic_ai.py openai_agents/*.py)
 
 environment: $(UV)
 	@$(UV) sync --quiet --frozen

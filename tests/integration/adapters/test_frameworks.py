@@ -30,7 +30,9 @@ def run_python(group, *arguments, home, **variables):
     ("group", "name", "options", "expected_failures"),
     [
         # With 0.6 the adapter uses deepagents' own scripts, so there is nothing to compare with them.
-        pytest.param("deepagents-suite", "deepagents", ["-pno:anyio", "-knot own_script"], 0, id="deepagents 0.6"),
+        pytest.param(
+            "deepagents-suite", "deepagents", ["-pno:anyio", "-knot own_script"], 0, id="deepagents 0.6"
+        ),
         pytest.param("frameworks", "deepagents", ["-pno:anyio"], 7, id="deepagents 0.7"),
         pytest.param("frameworks", "pydantic_ai", ["-pno:asyncio"], 0, id="Pydantic AI"),
         pytest.param("frameworks", "openai_agents", ["-pno:anyio"], 0, id="OpenAI Agents"),

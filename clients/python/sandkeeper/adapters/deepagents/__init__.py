@@ -149,7 +149,9 @@ class SandkeeperSandbox(BaseSandbox):
         try:
             with deadline(_READ_SECONDS):
                 return read_page(self.sandbox, file_path, offset, limit)
-        except (*_REFUSED, errors.DeadlineExceededError) as error:
+        except errors.DeadlineExceededError:
+            return ReadResult(error=f"File '{file_path}': not read as far as that in {_READ_SECONDS} seconds")
+        except _REFUSED as error:
             return ReadResult(error=f"File '{file_path}': {_reason(error)}")
 
     def write(self, file_path: str, content: str) -> WriteResult:
@@ -207,7 +209,9 @@ class SandkeeperSandbox(BaseSandbox):
             # A search also finds hidden names and directories, which deepagents leaves out.
             paths = [m.path for m in found.matches if is_wanted(posixpath.relpath(m.path, root))]
             marks = self.sandbox.exec([*_MARKING_FILES, *paths[:_MAX_MATCHES]], timeout=_GLOB_SECONDS).check()
-        except (*_REFUSED, errors.CommandFailedError) as error:
+        except errors.CommandFailedError as error:
+            return GlobResult(error=f"Path '{root}': cannot tell files from directories: {error}")
+        except _REFUSED as error:
             return GlobResult(error=f"Path '{root}': {_reason(error)}")
         files = [
             FileInfo(path=p, is_dir=False)

@@ -1,4 +1,4 @@
-"""A window of a file's lines, as deepagents' `read` gives it. No more of the file is fetched than it takes."""
+"""A window of a file's lines, as deepagents' `read` gives it. A long file is fetched only that far."""
 
 import base64
 import codecs
