@@ -10,7 +10,6 @@ from sandkeeper_guest.errors import CannotStart
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.descendants import Descendants
 from sandkeeper_guest.shell import shell_text
-from sandkeeper_guest.shell.inert import sole_program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,7 +70,7 @@ class ShellScript:
         command, op, env = self._command, self._request.op, self._request.env
         scoped = [*env, *(("PWD", "OLDPWD") if op.cwd else ())]
         prelude = self._session_shell.switch_scope(scoped, op.secret_env.values(), live)
-        text = self._command_file(shell, changes_scope=bool(prelude or scoped))
+        text = self._command_file(shell)
         try:
             stdin = self._open_files(shell, text)
         except OSError:
@@ -100,10 +99,8 @@ class ShellScript:
                 os.close(fd)
             shell.files.unlink_fifos()
 
-    def _command_file(self, shell: Shell, *, changes_scope: bool) -> bytes:
+    def _command_file(self, shell: Shell) -> bytes:
         script, stdin = self._request.script, self._command.stdin.wanted
-        if not (changes_scope or stdin) and (name := sole_program(script)) and not shell.may_define(name):
-            return shell_text.inert_command_file(script)
         returns = b"RETURN" in script or self._session_shell.kept.mentions(b" RETURN")
         status = self._session_shell.last_exit_code
         return shell.text.command_file(script, status=status, stdin=stdin, may_trap_return=returns)

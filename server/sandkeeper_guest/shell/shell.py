@@ -42,7 +42,6 @@ class Shell:
         self._user = user
         self._report = _Report(self._on_field, self._on_dump)
         self._take_dump = on_dump
-        self._dump: bytes | None = None
         self._control: int | None = None
         self._unsent = memoryview(b"")
         self._sent_bytes = 0
@@ -94,10 +93,6 @@ class Shell:
                 self.process.signal(signal.SIGKILL)
                 await idle
 
-    def may_define(self, name: bytes) -> bool:
-        """Only when idle. Whether `name` could be a function or an alias."""
-        return self._dump is None or name + b" ()" in self._dump or name + b"=" in self._dump
-
     def abort(self) -> bool:
         """Ask the shell to leave its script. False if `exec` has made it another program."""
         self._aborted = True
@@ -127,16 +122,12 @@ class Shell:
         if field == shell_text.INPUT_OPEN:
             if self.on_input_open is not None:
                 self.on_input_open()
-        elif field == shell_text.INERT:
-            self._status.resolve(b"0")
-            self._idle.resolve(None)
         elif self.files.report is not None:
             self._status.resolve(field)
             # Bash writes a dump line by line. It is read in one go later, and not with a wake-up for each.
             loop.on_readable(self.files.report, None)
 
     def _on_dump(self, dump: bytes | None) -> None:
-        self._dump = dump
         if dump is not None:
             self._take_dump(dump)
         # A dump that follows no status comes from a shell that is exiting, which is not idle.

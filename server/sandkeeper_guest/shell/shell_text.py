@@ -30,7 +30,6 @@ ABORT_SIGNAL = 63
 # The fields of the report, besides exit codes and the sections that follow DUMP.
 DUMP = b"dump"
 INPUT_OPEN = b"open"
-INERT = b"inert"  # Exit code 0, and no dump follows.
 NOT_RUN, BAD_ENV, BAD_DIRECTORY = b"not_run", b"bad_env", b"bad_directory"
 
 
@@ -61,7 +60,6 @@ FORGET_JOBS = _bash(rb"~jobs >/dev/null;")
 
 # The file `bash`. It ends by defining a function, the only command that is neither traced nor trapped.
 _RUN = _bash(rb"~unalias GO; ~unset STATUS; %b ~eval -- %b && RESTORE() { :; }")
-_RUN_INERT = _bash(rb"~unset STATUS; ~eval -- %b && STATUS=inert")
 _RESTORE_STATUS = _bash(rb"RESTORE() { ~unset -f RESTORE; ~return %d; }; RESTORE;")  # Sets `$?`.
 _REPORT_INPUT_OPEN = _bash(rb"~printf 'open\0' >|%b/report;")
 # The end of the file would set off a RETURN trap that the script has left.
@@ -73,9 +71,8 @@ _SIGNALS = b" ".join(b"%d" % number for number in range(1, 65) if number not in 
 _REPORT_DUMP = _bash(rb"{ ~printf '\0dump\0'; ") + PRINT_DUMP + b"; }"
 
 _FINISH = _bash(
-    # Report the status. An inert script has changed nothing, so that is all.
+    # Report the status.
     rb"""~printf '%%s\0' "$STATUS" >|%(report)b || ~return""",
-    rb'~test "$STATUS" = inert && STATUS=not_run && ~return',
     # Reset the options and traps that end with a command, and put the guest's own traps back.
     rb"~enable %(builtins)b || ~exit",
     rb"~set +ekuvxtEHT +o pipefail +o history; ~unalias '{' '}' GO; "
@@ -189,11 +186,6 @@ class ShellText:
 
     def repair(self) -> bytes:
         return _REPAIR % (_BUILTINS, self._directory) + b"\n\n"
-
-
-def inert_command_file(script: bytes) -> bytes:
-    """For a script that cannot change the shell. If it succeeds, there is nothing to undo or to dump."""
-    return _RUN_INERT % quote(script)
 
 
 def state_file(fallback_directory: str, state: bytes) -> bytes:
