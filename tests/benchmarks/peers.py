@@ -57,7 +57,7 @@ def _peer(name, binary):
             *(word for path in shown for word in ("--ro-bind-try", path, path)),
             *("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/run", "--tmpfs", "/tmp"),
             *("--bind", workspace, "/workspace", "--ro-bind", binary, "/run/daemon"),
-            *("--clearenv", "--setenv", "PATH", "/usr/bin:/bin"),
+            *("--clearenv", "--setenv", "PATH", "/usr/bin:/bin", "--setenv", "LANG", "C.UTF-8"),
             *(python, "-P", peer_driver.__file__, name, "/run/daemon"),
         ]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as driver:

@@ -8,6 +8,7 @@ FEATURES = (
     "command.stream_exec:clean_env",
     "command.start:clean_env",
     "command.start:service",
+    "command.stream_exec:hold_back",
     "command.wait_for_port",
     "command.run_cell",
     "guest.configure:sudo",

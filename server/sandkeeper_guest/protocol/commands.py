@@ -145,7 +145,7 @@ class Exec(NewCommand[Completion], name="command.exec"): ...
 class StreamExec(NewCommand[CommandResult], name="command.stream_exec"):
     offset: int = 0
     hold_back: bool = False
-    """Send little output only at the end, with all else. It is a hint, which an older guest ignores."""
+    """While there is little output, send nothing, so that it all goes together at the end."""
 
 
 class RunCell(NewCommand[CommandResult], name="command.run_cell"):

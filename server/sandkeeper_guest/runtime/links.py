@@ -33,13 +33,18 @@ _TRIM_DELAY = 1.0
 
 
 class _Trimmer:
-    """Returns freed memory to the kernel after a large transfer, or an idle guest would keep about 1 MiB."""
+    """Keeps freed memory during a large transfer, and returns it to the kernel afterwards.
+
+    glibc gives back the top of its heap once that is twice the largest block that was ever freed. With
+    several copies of a chunk that happens at every chunk, and each then begins with 64 page faults.
+    """
 
     def __init__(self) -> None:
         self._moved = 0
 
     def note(self, size: int) -> None:
         if self._moved < frames.CHUNK_BYTES <= self._moved + size:
+            bytes(frames.WINDOW)  # A larger block, freed untouched.
             loop.call_later(_TRIM_DELAY, self._trim)
         self._moved += size
 

@@ -168,14 +168,23 @@ class RpcRunner:
         sent = 0
 
         async def send_keep_alives() -> None:
+            before = 0
             while call.automatic_keep_alive:
-                before = sent
-                await asyncio.sleep(self.settings.keep_alive_interval)
-                if sent == before and call.automatic_keep_alive:
+                if sent == before:
                     async with sending:
                         await send(route.response_type(keep_alive={}))
+                before = sent
+                await asyncio.sleep(interval)
 
-        keep_alives = asyncio.create_task(send_keep_alives())
+        def begin_keep_alives() -> None:
+            nonlocal keep_alives
+            keep_alives = asyncio.create_task(send_keep_alives())
+            keep_alives.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+        # Most streams end long before the first is due, and a timer costs less than a task.
+        interval = self.settings.keep_alive_interval
+        keep_alives: asyncio.Handle | asyncio.Task[None]
+        keep_alives = asyncio.get_running_loop().call_later(interval, begin_keep_alives)
         try:
             async with aclosing(route.handler(request, call)) as responses:
                 async for response in responses:
@@ -185,4 +194,3 @@ class RpcRunner:
             await sending.acquire()  # So that a keep-alive is not cancelled when it is half sent.
         finally:
             keep_alives.cancel()
-            keep_alives.add_done_callback(lambda task: task.cancelled() or task.exception())

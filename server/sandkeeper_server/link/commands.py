@@ -161,9 +161,11 @@ class Commands:
     async def stream_execute(
         self, request: CommandRequest, offset: int, *, hold_back: bool = False
     ) -> OutputStream:
-        """With `hold_back`, it returns only once the command has ended or has written more than a little."""
+        """With `hold_back`, it may wait until the command has ended or has written more than a little."""
         op, body = request.encode(ops.StreamExec)
-        op.offset, op.hold_back = offset, hold_back
+        op.offset = offset
+        if hold_back and self._link.has_feature("command.stream_exec:hold_back"):
+            op.hold_back = True
         stream = self._link.open(op, self._deadline, body=body, phase="exec")
         return await OutputStream.accepted(stream, offset)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from sandkeeper_guest.protocol import limits
-from tests.harness.commands import call, follow, outcome, record, result_of, start, stream_exec
+from tests.harness.commands import call, follow, outcome, record, result_of, start, stream_exec, wait_for_file
 from tests.harness.server import fails_with
 from tests.harness.waiting import wait_for
 
@@ -48,6 +48,34 @@ def test_a_stream_is_started_then_output_in_order_then_result(any_box):
     call(any_box, "WriteStdin", command_id=reader.started.command_id, data=b"b\n")
     reader.finish()
     assert (reader.stdout, reader.stderr, reader.offset, reader.result.exit_code) == (b"a\n", b"b\n", 4, 3)
+
+
+def kinds(responses):
+    return [response.WhichOneof("message") for response in responses]
+
+
+def test_a_quiet_command_comes_whole_to_a_caller_that_accepts_that(box):
+    script = "echo a; sleep 0.1; echo b >&2; (exit 3)"
+    (only,) = call(box, "StreamExec", script, accept_whole=True, command_id="c")
+    assert (only.whole.started.command_id, only.whole.result.exit_code) == ("c", 3)
+    assert [(chunk.data, chunk.next_offset) for chunk in only.whole.output] == [(b"a\n", 2), (b"b\n", 4)]
+    (again,) = call(box, "StreamExec", script, accept_whole=True, command_id="c", offset=2)
+    assert [chunk.data for chunk in again.whole.output] == [b"b\n"]
+    assert kinds(call(box, "StreamExec", "echo a")) == ["started", "output", "result"]
+
+
+def test_much_output_or_open_input_is_streamed_though_the_caller_accepts_a_whole(box):
+    for script, options in [("seq 9999; sleep 600", {}), ("echo a; read x", {"open_stdin": True})]:
+        responses = call(box, "StreamExec", script, accept_whole=True, **options)
+        assert kinds([next(responses), next(responses)]) == ["started", "output"]
+        responses.cancel()
+
+
+def test_a_command_whose_answer_is_held_back_is_killed_when_its_caller_leaves(box):
+    responses = call(box, "StreamExec", "touch begun; sleep 600", accept_whole=True, command_id="c")
+    wait_for_file(box, "begun")
+    responses.cancel()
+    assert outcome(result_of(box, "c")) == "CANCELLED"
 
 
 def test_a_slow_reader_slows_the_command_and_loses_nothing(box):

@@ -130,6 +130,24 @@ def test_a_cancelled_write_is_never_seen_and_leaves_no_process(box, files):
     assert box.output("ls -A; cat kept") == "kept\nold"
 
 
+def test_a_small_file_is_written_in_one_message(any_box):
+    def write(*requests):
+        return any_box.server.files.WriteFile(iter(requests), timeout=PATIENCE).file
+
+    def whole(size):
+        return pb.WriteFileRequest(whole={"header": header, "data": b"x" * size})
+
+    header = {"sandbox_id": any_box.id, "path": "new/file", "mode": 0o600}
+    for size in (0, 16 << 10):
+        written = write(whole(size))
+        assert (written.size, written.mode) == (size, 0o600)
+    with fails_with("LIMIT_EXCEEDED"):
+        write(whole((16 << 10) + 1))
+    with fails_with("INVALID_ARGUMENT"):
+        write(pb.WriteFileRequest(header=header), whole(1), pb.WriteFileRequest(commit={}))
+    assert Files(any_box).read("new/file") == b"x" * (16 << 10)
+
+
 def test_of_concurrent_writes_one_wins_whole(files):
     contents = [bytes([n]) * 300_000 for n in range(48)]
     with ThreadPoolExecutor(len(contents)) as pool:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from sandkeeper_guest.files import channel
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError
 from sandkeeper_server.link.files import Files
@@ -145,6 +146,69 @@ async def test_a_killed_worker_fails_its_call_and_leaves_nothing(tmp_path):
         assert list(bare.workspace.iterdir()) == []
 
 
+async def test_small_calls_share_a_worker_that_holds_nothing_between_them(tmp_path):
+    async with BareGuest(tmp_path) as bare:
+        files = files_of(bare)
+        await files.write_whole("file", None, b"one")
+        (worker,) = workers_of(bare)
+        await write(files, "other", b"two")
+        await files.edit("file", "e", [("one", "three", False)])
+        assert await reason_of(read(files, "missing")) == "FILE_NOT_FOUND"
+        assert [entry.size for entry in (await files.list("", "", 9)).entries] == [5, 3]
+        assert await read(files, "file") == b"three"
+        assert workers_of(bare) == [worker]
+        if os.getuid() == 0:
+            assert sorted(os.listdir(f"/proc/{worker}/fd")) == ["0", "1", "2", "3"]
+
+
+@pytest.mark.slow
+async def test_a_worker_that_nobody_needs_ends(tmp_path):
+    async with BareGuest(tmp_path) as bare:
+        await files_of(bare).stat("", follow=False)
+        await eventually(lambda: not workers_of(bare))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+async def test_the_next_call_does_not_notice_a_signal_to_a_resting_worker(tmp_path, number):
+    async with BareGuest(tmp_path) as bare:
+        files = files_of(bare)
+        await files.stat("", follow=False)
+        for turn in range(20):
+            # The guest is held, so that it reads the call before it hears of the worker's end.
+            os.kill(bare.pid, signal.SIGSTOP)
+            call = asyncio.create_task(files.write_whole(str(turn), None, b"x" * turn))
+            await eventually(lambda: not bare.guest.link._unsent and bare.guest.link._streams)
+            os.kill(workers_of(bare)[-1], number)
+            os.kill(bare.pid, signal.SIGCONT)
+            assert (await call).size == turn
+        assert len((await files.list("", "", 99)).entries) == 20
+
+
+async def test_what_a_failed_write_left_unread_is_never_taken_for_a_call(tmp_path):
+    async with BareGuest(tmp_path) as bare:
+        files = files_of(bare)
+        await files.write_whole("kept", None, b"")
+        order = channel.message(channel.ORDER, b'["file.remove",{"path":"kept","recursive":false}]')
+        assert await reason_of(files.write_whole("kept/below", None, order)) == "NOT_DIRECTORY"
+        assert (await files.stat("kept", follow=False)).size == 0
+
+
+@as_root
+async def test_a_resting_worker_does_not_keep_a_group_that_its_user_has_lost(tmp_path):
+    async with BareGuest(tmp_path, users=True, user="sandbox") as bare:
+        (bare.workspace / "secret").write_text("x")
+        os.chown(bare.workspace / "secret", 0, 2000)
+        (bare.workspace / "secret").chmod(0o640)
+        assert await read(files_of(bare, "other"), "secret") == b"x"
+        assert await reason_of(read(files_of(bare, "other:other"), "secret")) == "FILE_PERMISSION_DENIED"
+
+
+async def test_a_released_guest_takes_a_whole_write_as_a_stream(tmp_path):
+    async with BareGuest(tmp_path, release=1) as bare:
+        assert (await files_of(bare).write_whole("file", 0o600, b"small")).mode & 0o777 == 0o600
+        assert await read(files_of(bare), "file") == b"small"
+
+
 async def test_memory_is_flat_during_a_transfer_and_given_back_after_it(tmp_path):
     async with BareGuest(tmp_path) as bare:
         files = files_of(bare)
@@ -155,7 +219,7 @@ async def test_memory_is_flat_during_a_transfer_and_given_back_after_it(tmp_path
             size = 0
             async for chunk in download:
                 if size < 128 << 20 <= size + len(chunk):
-                    assert memory_kib(workers_of(bare)[0], "VmHWM") < 32 << 10
+                    assert memory_kib(workers_of(bare)[-1], "VmHWM") < 32 << 10
                 size += len(chunk)
         await files.remove("large", recursive=False)
         assert size > 256 << 20

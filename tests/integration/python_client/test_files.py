@@ -22,6 +22,14 @@ def test_a_file_larger_than_a_message_goes_both_ways(box, tmp_path):
     assert box.files.read_bytes("deep/tool", length=0) == b""
 
 
+@pytest.mark.parametrize("text", ["", "x" * 16384, "x" * 16385, "é" * 8193], ids=len)
+def test_a_write_is_the_same_on_either_side_of_one_message(box, text):
+    sent = []
+    assert box.files.write("file", text, on_progress=sent.append).size == len(text.encode())
+    assert box.files.read_text("file") == text
+    assert sent == ([len(text.encode())] if text else [])
+
+
 def test_files_are_written_listed_moved_and_removed(box):
     assert box.files.write("a/é.txt", "x\r\n", mode=0o600).mode == 0o600
     box.files.mkdir("a/sub")

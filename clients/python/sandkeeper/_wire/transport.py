@@ -37,6 +37,10 @@ _OPTIONS = (
     ("SingleThreadedUnaryStream", 1),
 )
 
+# glibc gives back the top of its heap once that is twice the largest block that was ever freed. The copies
+# of one message pass that, and each would begin with page faults. So a larger block is freed, untouched.
+bytes(4 << 20)
+
 
 def run_blocking(step: Awaitable[T]) -> T:
     """Finishes a coroutine that only awaits a `BlockingTransport`."""
