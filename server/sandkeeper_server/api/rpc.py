@@ -166,6 +166,8 @@ class RpcRunner:
     async def _stream(self, route: Route, request: Any, call: Call, send: Send) -> None:
         sending = asyncio.Lock()
         sent = 0
+        interval = self.settings.keep_alive_interval
+        keep_alives: asyncio.Handle | asyncio.Task[None]
 
         async def send_keep_alives() -> None:
             before = 0
@@ -182,8 +184,6 @@ class RpcRunner:
             keep_alives.add_done_callback(lambda task: task.cancelled() or task.exception())
 
         # Most streams end long before the first is due, and a timer costs less than a task.
-        interval = self.settings.keep_alive_interval
-        keep_alives: asyncio.Handle | asyncio.Task[None]
         keep_alives = asyncio.get_running_loop().call_later(interval, begin_keep_alives)
         try:
             async with aclosing(route.handler(request, call)) as responses:
