@@ -1,11 +1,14 @@
-import { setTimeout as sleep } from "node:timers/promises";
-
 import { clone, create, type MessageInitShape } from "@bufbuild/protobuf";
 import { type Client, Code, ConnectError } from "@connectrpc/connect";
 
-import { errorDetails } from "./errors.js";
-import { type LifecycleEvent, WatchLifecycleEventsRequestSchema as RequestSchema } from "./gen/sandkeeper/v1/event_pb.js";
+import { errorDetails } from "./errors/details.js";
+import {
+  type LifecycleEvent,
+  WatchLifecycleEventsRequestSchema as RequestSchema,
+} from "./gen/sandkeeper/v1/event_pb.js";
 import type { SandboxService } from "./gen/sandkeeper/v1/sandbox_service_pb.js";
+import { isBrokenConnection } from "./wire/status.js";
+import { sleep } from "./wire/waiting.js";
 
 export interface WatchOptions {
   /** Aborting it ends the watch without an error. */
@@ -16,8 +19,6 @@ export interface WatchOptions {
 
 const FIRST_PAUSE_MS = 100;
 const LONGEST_PAUSE_MS = 5_000;
-// Node reports a broken connection under several codes, depending on when it broke.
-const BROKEN_CONNECTION = [Code.Unavailable, Code.Aborted, Code.Canceled, Code.Internal, Code.Unknown];
 
 export async function* watchEvents(
   sandboxes: Client<typeof SandboxService>,
@@ -37,7 +38,7 @@ export async function* watchEvents(
         request.fromBeginning = false;
         await onCursor?.(response.cursor);
       }
-      await sleep(pause * (0.5 + Math.random() / 2), undefined, { signal: ended }).catch(() => {});
+      await sleep(pause * (0.5 + Math.random() / 2), ended).catch(() => {});
     }
   } finally {
     left.abort();
@@ -48,9 +49,9 @@ async function nextUnlessBroken<T>(responses: AsyncIterator<T>): Promise<T | und
   try {
     return (await responses.next()).value;
   } catch (error) {
-    const { code } = ConnectError.from(error);
+    const failure = ConnectError.from(error);
     const fromServer = errorDetails(error).reason !== "";
-    if (fromServer ? code === Code.Unavailable : BROKEN_CONNECTION.includes(code)) return undefined;
+    if (fromServer ? failure.code === Code.Unavailable : isBrokenConnection(failure)) return undefined;
     throw error;
   }
 }

@@ -1,4 +1,4 @@
-// Run by tests/integration/test_language_clients.py, which restarts the server when asked on stdout.
+// Run by tests/integration/sdks/test_released_programs.py, which restarts the server when asked on stdout.
 import assert from "node:assert/strict";
 import { once } from "node:events";
 

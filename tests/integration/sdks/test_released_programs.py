@@ -1,41 +1,27 @@
 """Programs for the first release's TypeScript and Go clients, against a real server with TLS and a key."""
 
-import json
-import shutil
 import subprocess
 
 import pytest
 
-from tests.harness import go
-from tests.harness.programs import CLIENTS, run
+from tests.harness import go, typescript
+from tests.harness.programs import run
 from tests.harness.server import clean_environment
 
 pytestmark = pytest.mark.timeout(600)
 
 
-def build_typescript(directory):
-    """The programs import the package as a user gets it: packed, and unpacked elsewhere."""
-    source = CLIENTS / "typescript"
-    if not (shutil.which("npm") and (source / "node_modules").exists()):
-        pytest.skip("the TypeScript client needs Node, and the packages that `make test` installs with it")
-    run("npm", "pack", "--offline", "--pack-destination", directory, cwd=source)
-    run("tar", "xf", *directory.glob("*.tgz"), cwd=directory)
-    modules = directory / "node_modules"
-    for name in json.loads((source / "package.json").read_text())["dependencies"]:
-        (modules / name).parent.mkdir(parents=True, exist_ok=True)
-        (modules / name).symlink_to(source / "node_modules" / name)
-    (directory / "package").rename(modules / "sandkeeper")
-    programs = [source / "dist/examples/hello.js", source / "dist/test/scenario.js"]
-    return [["node", shutil.copy(program, directory / f"{program.stem}.mjs")] for program in programs]
+def build_typescript():
+    return [typescript.program("examples/hello.ts"), typescript.program("test/scenario.ts")]
 
 
-def build_go(_):
+def build_go():
     return [go.program("examples/hello"), go.program("internal/scenario")]
 
 
 @pytest.fixture(scope="module", params=[build_typescript, build_go], ids=["typescript", "go"])
-def programs(request, tmp_path_factory):
-    return request.param(tmp_path_factory.mktemp("client"))
+def programs(request):
+    return request.param()
 
 
 @pytest.mark.parametrize("listen", ["127.0.0.1:0", "unix:{directory}/server.sock"])

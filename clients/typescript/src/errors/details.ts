@@ -3,6 +3,8 @@ import { BinaryReader, WireType } from "@bufbuild/protobuf/wire";
 import { durationMs, DurationSchema } from "@bufbuild/protobuf/wkt";
 import { ConnectError } from "@connectrpc/connect";
 
+import { SandkeeperError } from "./codes.js";
+
 export interface ErrorDetails {
   /** A stable name such as `SANDBOX_NOT_FOUND`. Empty if the error did not come from the server. */
   reason: string;
@@ -14,6 +16,10 @@ export interface ErrorDetails {
 
 /** Reads the `google.rpc.ErrorInfo` and `RetryInfo` of anything that a call threw. */
 export function errorDetails(error: unknown): ErrorDetails {
+  if (error instanceof SandkeeperError) {
+    const { reason, metadata, retryDelayMs } = error;
+    return { reason, metadata, retryDelayMs };
+  }
   const details: ErrorDetails = { reason: "", metadata: {} };
   const text = (bytes?: Uint8Array) => new TextDecoder().decode(bytes);
   for (const detail of error instanceof ConnectError ? error.details : []) {

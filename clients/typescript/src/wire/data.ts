@@ -1,0 +1,84 @@
+// The bytes that go to a sandbox, and come from one.
+import type { Caller } from "./caller.js";
+import { wrongType } from "./encoding.js";
+
+/** Text is sent as UTF-8. Streams and iterables are read as they are sent, so they can be of any size. */
+export type Data =
+  | string
+  | Uint8Array
+  | ArrayBuffer
+  | Blob
+  | ReadableStream<Uint8Array | string>
+  | Iterable<Uint8Array | string>
+  | AsyncIterable<Uint8Array | string>;
+
+export const CHUNK_BYTES = 256 * 1024;
+
+/** Call it before the first `await`. A Node stream that fails while nobody listens would end the process. */
+export function acceptData(name: string, data: Data): void {
+  if (isRepeatable(data)) return;
+  const isObject = typeof data === "object" && data !== null;
+  if (!isObject || !(Symbol.iterator in data || Symbol.asyncIterator in data || "getReader" in data)) {
+    throw wrongType(name, "text, bytes, a Blob, a stream or an iterable of bytes", data);
+  }
+  if ("on" in data && typeof data.on === "function") data.on("error", () => {});
+}
+
+/** Whether it can be read again from its beginning. */
+export function isRepeatable(data: Data): data is string | Uint8Array | ArrayBuffer | Blob {
+  return typeof data === "string" || ArrayBuffer.isView(data) || data instanceof ArrayBuffer || data instanceof Blob;
+}
+
+export function asBytes(name: string, data: string | Uint8Array | ArrayBuffer): Uint8Array {
+  if (typeof data === "string") return new TextEncoder().encode(data);
+  if (ArrayBuffer.isView(data)) return new Uint8Array(data.buffer, data.byteOffset, data.byteLength);
+  if (data instanceof ArrayBuffer) return new Uint8Array(data);
+  throw wrongType(name, "text or bytes", data);
+}
+
+/** `data` in pieces that fit a message. A source that stalls does not outlast the call. */
+export async function* chunks(caller: Caller, data: Data): AsyncGenerator<Uint8Array, void> {
+  const blocks = blocksOf(data);
+  try {
+    for (let block; !(block = await caller.wait(() => blocks.next(), "waiting for data to send")).done;) {
+      const bytes = asBytes("each piece of data", block.value);
+      for (let start = 0; start < bytes.length; start += CHUNK_BYTES) yield bytes.subarray(start, start + CHUNK_BYTES);
+    }
+  } finally {
+    blocks.return().catch(() => {});
+  }
+}
+
+async function* blocksOf(data: Data): AsyncGenerator<string | Uint8Array | ArrayBuffer, void> {
+  if (data instanceof Blob) {
+    for (let start = 0; start < data.size; start += CHUNK_BYTES)
+      yield data.slice(start, start + CHUNK_BYTES).arrayBuffer();
+  } else if (isRepeatable(data)) {
+    yield data;
+  } else if ("getReader" in data) {
+    // Not every browser can iterate a stream.
+    const reader = data.getReader();
+    try {
+      for (let block; !(block = await reader.read()).done;) yield block.value;
+    } finally {
+      await reader.cancel();
+    }
+  } else {
+    yield* data;
+  }
+}
+
+export function concatenate(pieces: readonly Uint8Array[]): Uint8Array {
+  const whole = new Uint8Array(pieces.reduce((size, piece) => size + piece.length, 0));
+  let end = 0;
+  for (const piece of pieces) {
+    whole.set(piece, end);
+    end += piece.length;
+  }
+  return whole;
+}
+
+/** A decoder that, unlike the default one, keeps a byte order mark. */
+export function utf8Decoder(): { decode(data?: Uint8Array, options?: { stream: boolean }): string } {
+  return new TextDecoder("utf-8", { ignoreBOM: true });
+}
