@@ -57,14 +57,21 @@ class Activity:
                 self.before_first_work()
         self.touch()
 
-    def hold(self) -> Hold:
-        """As `admit`, for work that lasts: a command, a transfer, a connection."""
+    def hold(self, *, passive: bool = False) -> Hold:
+        """As `admit`, for work that lasts: a command, a transfer, a connection.
+
+        Work that is `passive` is refused in the same way, but a stop does not wait for it.
+        """
+        if passive and not self.draining:
+            return Hold(lambda: None)
         self.admit()
         self.holds += 1
         return Hold(self._release)
 
-    def follow(self) -> Hold:
+    def follow(self, *, passive: bool = False) -> Hold:
         """Somebody is attached but doing nothing, as a log follower or an idle terminal. Never refused."""
+        if passive:
+            return Hold(lambda: None)
         self.followers += 1
         return Hold(self._unfollow)
 

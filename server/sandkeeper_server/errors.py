@@ -44,6 +44,10 @@ class Reason(Enum):
     SANDBOX_NOT_FOUND = Code.NOT_FOUND, "No such sandbox; if it was destroyed, the message says when and why."
     SANDBOX_EXISTS = Code.ALREADY_EXISTS, "The sandbox id is taken by a different request."
     SANDBOX_NOT_RUNNING = Code.FAILED_PRECONDITION, "The call needs a running sandbox and does not wake one."
+    SANDBOX_STOPPED = (
+        Code.FAILED_PRECONDITION,
+        "The call has `no_wake`, and the sandbox is stopped or failed.",
+    )
     SANDBOX_ELSEWHERE = Code.FAILED_PRECONDITION, "Another host's server has the sandbox; `address` names it."
     UID_CHANGED = Code.FAILED_PRECONDITION, "`if_uid` does not match: the id now names another sandbox."
     INSTANCE_CHANGED = Code.FAILED_PRECONDITION, "`if_instance_id` does not match: the sandbox has restarted."

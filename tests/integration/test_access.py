@@ -147,6 +147,11 @@ def test_no_rpc_tells_another_tenants_things_from_things_that_never_were(shared,
         call(shared, shared.alice, BY_NAME[name], **ALICES_THINGS)
 
 
+def test_a_key_can_learn_whether_it_only_reads(shared):
+    keys = (shared.reader, shared.alice)
+    assert [call(shared, key, BY_NAME["GetServerInfo"]).read_only for key in keys] == [True, False]
+
+
 @every_rpc
 def test_a_read_only_key_only_reads(shared, method):
     reads = method.name.startswith(("Get", "List", "Watch", "Check", "Stat", "Read", "Download", "Search"))

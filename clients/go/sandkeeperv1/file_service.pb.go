@@ -306,7 +306,9 @@ type ReadFileRequest struct {
 	// The first byte to read. Past the end there is nothing to read, and no error.
 	Offset int64 `protobuf:"varint,4,opt,name=offset,proto3" json:"offset,omitempty"`
 	// The most bytes to read. Zero reads to the end.
-	Length        int64 `protobuf:"varint,5,opt,name=length,proto3" json:"length,omitempty"`
+	Length int64 `protobuf:"varint,5,opt,name=length,proto3" json:"length,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,6,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -374,6 +376,13 @@ func (x *ReadFileRequest) GetLength() int64 {
 		return x.Length
 	}
 	return 0
+}
+
+func (x *ReadFileRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 type ReadFileResponse struct {
@@ -765,8 +774,10 @@ type StatFileRequest struct {
 	User string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
 	// Describe what a symlink points to, not the link.
 	FollowSymlinks bool `protobuf:"varint,4,opt,name=follow_symlinks,json=followSymlinks,proto3" json:"follow_symlinks,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,5,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StatFileRequest) Reset() {
@@ -823,6 +834,13 @@ func (x *StatFileRequest) GetUser() string {
 func (x *StatFileRequest) GetFollowSymlinks() bool {
 	if x != nil {
 		return x.FollowSymlinks
+	}
+	return false
+}
+
+func (x *StatFileRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
 	}
 	return false
 }
@@ -885,7 +903,9 @@ type ListDirectoryRequest struct {
 	// The previous page's `next_page_token`. Empty begins the list.
 	PageToken string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// How many levels to list; 0 and 1 are the directory alone. A directory comes just before its entries.
-	Depth         int32 `protobuf:"varint,6,opt,name=depth,proto3" json:"depth,omitempty"`
+	Depth int32 `protobuf:"varint,6,opt,name=depth,proto3" json:"depth,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,7,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -960,6 +980,13 @@ func (x *ListDirectoryRequest) GetDepth() int32 {
 		return x.Depth
 	}
 	return 0
+}
+
+func (x *ListDirectoryRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 type ListDirectoryResponse struct {
@@ -1236,7 +1263,9 @@ type SearchFilesRequest struct {
 	// The most to return; 1,000 when zero, and never more than 10,000.
 	MaxResults int32 `protobuf:"varint,8,opt,name=max_results,json=maxResults,proto3" json:"max_results,omitempty"`
 	// Globs for files and whole directories to leave out, such as `.git`.
-	Exclude       []string `protobuf:"bytes,9,rep,name=exclude,proto3" json:"exclude,omitempty"`
+	Exclude []string `protobuf:"bytes,9,rep,name=exclude,proto3" json:"exclude,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,10,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1332,6 +1361,13 @@ func (x *SearchFilesRequest) GetExclude() []string {
 		return x.Exclude
 	}
 	return nil
+}
+
+func (x *SearchFilesRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 // A line that matches, or a name.
@@ -1470,7 +1506,9 @@ type WatchFilesRequest struct {
 	// The user to act as, by name or uid. Empty is the sandbox's user.
 	User string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
 	// Watch the directories below it too, and those that are made later.
-	Recursive     bool `protobuf:"varint,4,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	Recursive bool `protobuf:"varint,4,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,5,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1529,6 +1567,13 @@ func (x *WatchFilesRequest) GetUser() string {
 func (x *WatchFilesRequest) GetRecursive() bool {
 	if x != nil {
 		return x.Recursive
+	}
+	return false
+}
+
+func (x *WatchFilesRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
 	}
 	return false
 }
@@ -2352,7 +2397,9 @@ type DownloadArchiveRequest struct {
 	// The directory or file. Empty is the workdir.
 	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	// The user to act as, by name or uid. Empty is the sandbox's user.
-	User          string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	User string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,4,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2406,6 +2453,13 @@ func (x *DownloadArchiveRequest) GetUser() string {
 		return x.User
 	}
 	return ""
+}
+
+func (x *DownloadArchiveRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 type DownloadArchiveResponse struct {
@@ -2510,14 +2564,15 @@ const file_sandkeeper_v1_file_service_proto_rawDesc = "" +
 	"\x03uid\x18\a \x01(\rR\x03uid\x12\x10\n" +
 	"\x03gid\x18\b \x01(\rR\x03gid\x12%\n" +
 	"\x0esymlink_target\x18\t \x01(\tR\rsymlinkTarget\"\b\n" +
-	"\x06Commit\"\x88\x01\n" +
+	"\x06Commit\"\xa1\x01\n" +
 	"\x0fReadFileRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x16\n" +
 	"\x06offset\x18\x04 \x01(\x03R\x06offset\x12\x16\n" +
-	"\x06length\x18\x05 \x01(\x03R\x06length\"n\n" +
+	"\x06length\x18\x05 \x01(\x03R\x06length\x12\x17\n" +
+	"\ano_wake\x18\x06 \x01(\bR\x06noWake\"n\n" +
 	"\x10ReadFileResponse\x12\x14\n" +
 	"\x04data\x18\x01 \x01(\fH\x00R\x04data\x129\n" +
 	"\n" +
@@ -2540,15 +2595,16 @@ const file_sandkeeper_v1_file_service_proto_rawDesc = "" +
 	"\x05whole\x18\x04 \x01(\v2\x18.sandkeeper.v1.WholeFileH\x00R\x05wholeB\t\n" +
 	"\amessage\"@\n" +
 	"\x11WriteFileResponse\x12+\n" +
-	"\x04file\x18\x01 \x01(\v2\x17.sandkeeper.v1.FileInfoR\x04file\"\x81\x01\n" +
+	"\x04file\x18\x01 \x01(\v2\x17.sandkeeper.v1.FileInfoR\x04file\"\x9a\x01\n" +
 	"\x0fStatFileRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12'\n" +
-	"\x0ffollow_symlinks\x18\x04 \x01(\bR\x0efollowSymlinks\"?\n" +
+	"\x0ffollow_symlinks\x18\x04 \x01(\bR\x0efollowSymlinks\x12\x17\n" +
+	"\ano_wake\x18\x05 \x01(\bR\x06noWake\"?\n" +
 	"\x10StatFileResponse\x12+\n" +
-	"\x04file\x18\x01 \x01(\v2\x17.sandkeeper.v1.FileInfoR\x04file\"\xaf\x01\n" +
+	"\x04file\x18\x01 \x01(\v2\x17.sandkeeper.v1.FileInfoR\x04file\"\xc8\x01\n" +
 	"\x14ListDirectoryRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
@@ -2557,7 +2613,8 @@ const file_sandkeeper_v1_file_service_proto_rawDesc = "" +
 	"\tpage_size\x18\x04 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x05 \x01(\tR\tpageToken\x12\x14\n" +
-	"\x05depth\x18\x06 \x01(\x05R\x05depth\"r\n" +
+	"\x05depth\x18\x06 \x01(\x05R\x05depth\x12\x17\n" +
+	"\ano_wake\x18\a \x01(\bR\x06noWake\"r\n" +
 	"\x15ListDirectoryResponse\x121\n" +
 	"\aentries\x18\x01 \x03(\v2\x17.sandkeeper.v1.FileInfoR\aentries\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"]\n" +
@@ -2575,7 +2632,7 @@ const file_sandkeeper_v1_file_service_proto_rawDesc = "" +
 	"\x05edits\x18\x05 \x03(\v2\x13.sandkeeper.v1.EditR\x05edits\"c\n" +
 	"\x10EditFileResponse\x12+\n" +
 	"\x04file\x18\x01 \x01(\v2\x17.sandkeeper.v1.FileInfoR\x04file\x12\"\n" +
-	"\freplacements\x18\x02 \x01(\x03R\freplacements\"\xff\x01\n" +
+	"\freplacements\x18\x02 \x01(\x03R\freplacements\"\x98\x02\n" +
 	"\x12SearchFilesRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
@@ -2588,7 +2645,9 @@ const file_sandkeeper_v1_file_service_proto_rawDesc = "" +
 	"ignoreCase\x12\x1f\n" +
 	"\vmax_results\x18\b \x01(\x05R\n" +
 	"maxResults\x12\x18\n" +
-	"\aexclude\x18\t \x03(\tR\aexclude\"V\n" +
+	"\aexclude\x18\t \x03(\tR\aexclude\x12\x17\n" +
+	"\ano_wake\x18\n" +
+	" \x01(\bR\x06noWake\"V\n" +
 	"\vSearchMatch\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x1f\n" +
 	"\vline_number\x18\x02 \x01(\x03R\n" +
@@ -2597,13 +2656,14 @@ const file_sandkeeper_v1_file_service_proto_rawDesc = "" +
 	"\x13SearchFilesResponse\x124\n" +
 	"\amatches\x18\x01 \x03(\v2\x1a.sandkeeper.v1.SearchMatchR\amatches\x12\x1c\n" +
 	"\ttruncated\x18\x02 \x01(\bR\ttruncated\x12\x1b\n" +
-	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"x\n" +
+	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\x91\x01\n" +
 	"\x11WatchFilesRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x1c\n" +
-	"\trecursive\x18\x04 \x01(\bR\trecursive\"S\n" +
+	"\trecursive\x18\x04 \x01(\bR\trecursive\x12\x17\n" +
+	"\ano_wake\x18\x05 \x01(\bR\x06noWake\"S\n" +
 	"\n" +
 	"FileChange\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x121\n" +
@@ -2655,12 +2715,13 @@ const file_sandkeeper_v1_file_service_proto_rawDesc = "" +
 	"\amessage\"8\n" +
 	"\x15UploadArchiveResponse\x12\x1f\n" +
 	"\ventry_count\x18\x01 \x01(\x03R\n" +
-	"entryCount\"_\n" +
+	"entryCount\"x\n" +
 	"\x16DownloadArchiveRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
-	"\x04user\x18\x03 \x01(\tR\x04user\"u\n" +
+	"\x04user\x18\x03 \x01(\tR\x04user\x12\x17\n" +
+	"\ano_wake\x18\x04 \x01(\bR\x06noWake\"u\n" +
 	"\x17DownloadArchiveResponse\x12\x14\n" +
 	"\x04data\x18\x01 \x01(\fH\x00R\x04data\x129\n" +
 	"\n" +

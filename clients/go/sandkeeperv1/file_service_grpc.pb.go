@@ -38,7 +38,7 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
 // Reads and writes a sandbox's files. Paths resolve inside the sandbox, relative ones from its workdir.
-// Every call wakes a stopped sandbox.
+// Every call wakes a stopped sandbox, unless it sets `no_wake`.
 //
 // In names and paths, a byte that is not valid UTF-8 is written as U+FFFD and two upper-case hex digits, in
 // responses and requests alike. So every listed name can be sent back as it is.
@@ -239,7 +239,7 @@ type FileService_DownloadArchiveClient = grpc.ServerStreamingClient[DownloadArch
 // for forward compatibility.
 //
 // Reads and writes a sandbox's files. Paths resolve inside the sandbox, relative ones from its workdir.
-// Every call wakes a stopped sandbox.
+// Every call wakes a stopped sandbox, unless it sets `no_wake`.
 //
 // In names and paths, a byte that is not valid UTF-8 is written as U+FFFD and two upper-case hex digits, in
 // responses and requests alike. So every listed name can be sent back as it is.

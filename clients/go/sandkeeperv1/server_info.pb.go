@@ -508,7 +508,9 @@ type GetServerInfoResponse struct {
 	// The providers that are ready for use.
 	Providers []*ProviderInfo `protobuf:"bytes,2,rep,name=providers,proto3" json:"providers,omitempty"`
 	// The limits on requests.
-	Limits        *ServerLimits `protobuf:"bytes,3,opt,name=limits,proto3" json:"limits,omitempty"`
+	Limits *ServerLimits `protobuf:"bytes,3,opt,name=limits,proto3" json:"limits,omitempty"`
+	// The caller's key may only read.
+	ReadOnly      bool `protobuf:"varint,4,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -564,6 +566,13 @@ func (x *GetServerInfoResponse) GetLimits() *ServerLimits {
 	return nil
 }
 
+func (x *GetServerInfoResponse) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
 var File_sandkeeper_v1_server_info_proto protoreflect.FileDescriptor
 
 const file_sandkeeper_v1_server_info_proto_rawDesc = "" +
@@ -617,11 +626,12 @@ const file_sandkeeper_v1_server_info_proto_rawDesc = "" +
 	"\x19max_build_context_entries\x18\x13 \x01(\x05R\x16maxBuildContextEntries\x12\x1d\n" +
 	"\n" +
 	"max_mounts\x18\x14 \x01(\x05R\tmaxMounts\"\x16\n" +
-	"\x14GetServerInfoRequest\"\xa1\x01\n" +
+	"\x14GetServerInfoRequest\"\xbe\x01\n" +
 	"\x15GetServerInfoResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x129\n" +
 	"\tproviders\x18\x02 \x03(\v2\x1b.sandkeeper.v1.ProviderInfoR\tproviders\x123\n" +
-	"\x06limits\x18\x03 \x01(\v2\x1b.sandkeeper.v1.ServerLimitsR\x06limitsB\x92\x01\n" +
+	"\x06limits\x18\x03 \x01(\v2\x1b.sandkeeper.v1.ServerLimitsR\x06limits\x12\x1b\n" +
+	"\tread_only\x18\x04 \x01(\bR\breadOnlyB\x92\x01\n" +
 	"\x11com.sandkeeper.v1B\x0fServerInfoProtoP\x01Z\x17sandkeeper/sandkeeperv1\xa2\x02\x03SXX\xaa\x02\rSandkeeper.V1\xca\x02\rSandkeeper\\V1\xe2\x02\x19Sandkeeper\\V1\\GPBMetadata\xea\x02\x0eSandkeeper::V1b\x06proto3"
 
 var (

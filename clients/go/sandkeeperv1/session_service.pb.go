@@ -346,7 +346,9 @@ type GetSessionRequest struct {
 	// The sandbox.
 	SandboxId string `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	// Empty is `default`.
-	SessionId     string `protobuf:"bytes,2,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
+	SessionId string `protobuf:"bytes,2,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,3,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -393,6 +395,13 @@ func (x *GetSessionRequest) GetSessionId() string {
 		return x.SessionId
 	}
 	return ""
+}
+
+func (x *GetSessionRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 type GetSessionResponse struct {
@@ -447,7 +456,9 @@ type ListSessionsRequest struct {
 	// The most to return; 100 when zero, and never more than 1,000.
 	PageSize int32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The previous page's `next_page_token`. Empty begins the list.
-	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,4,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -501,6 +512,13 @@ func (x *ListSessionsRequest) GetPageToken() string {
 		return x.PageToken
 	}
 	return ""
+}
+
+func (x *ListSessionsRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 type ListSessionsResponse struct {
@@ -1348,7 +1366,9 @@ type StreamCommandRequest struct {
 	// The command.
 	CommandId string `protobuf:"bytes,2,opt,name=command_id,json=commandId,proto3" json:"command_id,omitempty"`
 	// Where to begin: 0, or the last `next_offset` received.
-	Offset        int64 `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
+	Offset int64 `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,4,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1402,6 +1422,13 @@ func (x *StreamCommandRequest) GetOffset() int64 {
 		return x.Offset
 	}
 	return 0
+}
+
+func (x *StreamCommandRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 type StreamCommandResponse struct {
@@ -1512,7 +1539,9 @@ type GetCommandRequest struct {
 	// The sandbox.
 	SandboxId string `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	// The command.
-	CommandId     string `protobuf:"bytes,2,opt,name=command_id,json=commandId,proto3" json:"command_id,omitempty"`
+	CommandId string `protobuf:"bytes,2,opt,name=command_id,json=commandId,proto3" json:"command_id,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,3,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1559,6 +1588,13 @@ func (x *GetCommandRequest) GetCommandId() string {
 		return x.CommandId
 	}
 	return ""
+}
+
+func (x *GetCommandRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 type GetCommandResponse struct {
@@ -1615,7 +1651,9 @@ type ListCommandsRequest struct {
 	// The most to return; 100 when zero, and never more than 1,000.
 	PageSize int32 `protobuf:"varint,3,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The previous page's `next_page_token`. Empty begins the list.
-	PageToken     string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED.
+	NoWake        bool `protobuf:"varint,5,opt,name=no_wake,json=noWake,proto3" json:"no_wake,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1676,6 +1714,13 @@ func (x *ListCommandsRequest) GetPageToken() string {
 		return x.PageToken
 	}
 	return ""
+}
+
+func (x *ListCommandsRequest) GetNoWake() bool {
+	if x != nil {
+		return x.NoWake
+	}
+	return false
 }
 
 type ListCommandsResponse struct {
@@ -2590,20 +2635,22 @@ const file_sandkeeper_v1_session_service_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"I\n" +
 	"\x15CreateSessionResponse\x120\n" +
-	"\asession\x18\x01 \x01(\v2\x16.sandkeeper.v1.SessionR\asession\"Q\n" +
+	"\asession\x18\x01 \x01(\v2\x16.sandkeeper.v1.SessionR\asession\"j\n" +
 	"\x11GetSessionRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1d\n" +
 	"\n" +
-	"session_id\x18\x02 \x01(\tR\tsessionId\"F\n" +
+	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x17\n" +
+	"\ano_wake\x18\x03 \x01(\bR\x06noWake\"F\n" +
 	"\x12GetSessionResponse\x120\n" +
-	"\asession\x18\x01 \x01(\v2\x16.sandkeeper.v1.SessionR\asession\"p\n" +
+	"\asession\x18\x01 \x01(\v2\x16.sandkeeper.v1.SessionR\asession\"\x89\x01\n" +
 	"\x13ListSessionsRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x03 \x01(\tR\tpageToken\"r\n" +
+	"page_token\x18\x03 \x01(\tR\tpageToken\x12\x17\n" +
+	"\ano_wake\x18\x04 \x01(\bR\x06noWake\"r\n" +
 	"\x14ListSessionsResponse\x122\n" +
 	"\bsessions\x18\x01 \x03(\v2\x16.sandkeeper.v1.SessionR\bsessions\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"T\n" +
@@ -2677,26 +2724,28 @@ const file_sandkeeper_v1_session_service_proto_rawDesc = "" +
 	"\x06daemon\x18\b \x01(\bR\x06daemon\x12\x18\n" +
 	"\aservice\x18\t \x01(\bR\aservice\"H\n" +
 	"\x14StartCommandResponse\x120\n" +
-	"\acommand\x18\x01 \x01(\v2\x16.sandkeeper.v1.CommandR\acommand\"l\n" +
+	"\acommand\x18\x01 \x01(\v2\x16.sandkeeper.v1.CommandR\acommand\"\x85\x01\n" +
 	"\x14StreamCommandRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1d\n" +
 	"\n" +
 	"command_id\x18\x02 \x01(\tR\tcommandId\x12\x16\n" +
-	"\x06offset\x18\x03 \x01(\x03R\x06offset\"\xcb\x01\n" +
+	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x17\n" +
+	"\ano_wake\x18\x04 \x01(\bR\x06noWake\"\xcb\x01\n" +
 	"\x15StreamCommandResponse\x124\n" +
 	"\x06output\x18\x01 \x01(\v2\x1a.sandkeeper.v1.OutputChunkH\x00R\x06output\x126\n" +
 	"\x06result\x18\x02 \x01(\v2\x1c.sandkeeper.v1.CommandResultH\x00R\x06result\x129\n" +
 	"\n" +
 	"keep_alive\x18\x03 \x01(\v2\x18.sandkeeper.v1.KeepAliveH\x00R\tkeepAliveB\t\n" +
-	"\amessage\"Q\n" +
+	"\amessage\"j\n" +
 	"\x11GetCommandRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1d\n" +
 	"\n" +
-	"command_id\x18\x02 \x01(\tR\tcommandId\"F\n" +
+	"command_id\x18\x02 \x01(\tR\tcommandId\x12\x17\n" +
+	"\ano_wake\x18\x03 \x01(\bR\x06noWake\"F\n" +
 	"\x12GetCommandResponse\x120\n" +
-	"\acommand\x18\x01 \x01(\v2\x16.sandkeeper.v1.CommandR\acommand\"\x8f\x01\n" +
+	"\acommand\x18\x01 \x01(\v2\x16.sandkeeper.v1.CommandR\acommand\"\xa8\x01\n" +
 	"\x13ListCommandsRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1d\n" +
@@ -2704,7 +2753,8 @@ const file_sandkeeper_v1_session_service_proto_rawDesc = "" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1b\n" +
 	"\tpage_size\x18\x03 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x04 \x01(\tR\tpageToken\"r\n" +
+	"page_token\x18\x04 \x01(\tR\tpageToken\x12\x17\n" +
+	"\ano_wake\x18\x05 \x01(\bR\x06noWake\"r\n" +
 	"\x14ListCommandsResponse\x122\n" +
 	"\bcommands\x18\x01 \x03(\v2\x16.sandkeeper.v1.CommandR\bcommands\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa3\x01\n" +

@@ -113,6 +113,10 @@ class SandboxNotRunningError(FailedPreconditionError, reason="SANDBOX_NOT_RUNNIN
     """The call needs a running sandbox and does not wake one."""
 
 
+class SandboxStoppedError(FailedPreconditionError, reason="SANDBOX_STOPPED"):
+    """The call has `no_wake`, and the sandbox is stopped or failed."""
+
+
 class SandboxElsewhereError(FailedPreconditionError, reason="SANDBOX_ELSEWHERE"):
     """Another host's server has the sandbox; `address` names it."""
 

@@ -370,3 +370,5 @@ class ServerInfo:
     version: str
     providers: tuple[ProviderInfo, ...]
     limits: ServerLimits
+    read_only: bool = False
+    """Whether the client's key may only read."""

@@ -93,8 +93,7 @@ async def _run_and_follow(guest: Guest, call: Call, op: ops.StreamExec | ops.Run
     command = _accept(guest, call, op)
     with _Caller(command, call):
         try:
-            hold_back = isinstance(op, ops.StreamExec) and op.hold_back
-            return await _follow(guest, call, command, op.offset, lossless=True, hold_back=hold_back)
+            return await _follow(guest, call, command, op)
         finally:
             command.let_go(call, may_return=call.detached)
 
@@ -115,7 +114,7 @@ async def stream(guest: Guest, call: Call, op: ops.StreamCommand) -> ops.Command
         raise GuestError("INVALID_ARGUMENT", message, field="command_id")
     command.keep_output()
     try:
-        return await _follow(guest, call, command, op.offset, lossless=False)
+        return await _follow(guest, call, command, op)
     finally:
         command.discard_output()
 
@@ -274,13 +273,17 @@ async def _report_queueing(call: Call, command: Command) -> None:
 
 
 async def _follow(
-    guest: Guest, call: Call, command: Command, offset: int, *, lossless: bool, hold_back: bool = False
+    guest: Guest, call: Call, command: Command, op: ops.StreamExec | ops.RunCell | ops.StreamCommand
 ) -> ops.CommandResult:
-    spool = command.spool
+    """The caller that runs a command slows it, and so loses nothing. One that only follows it does not."""
+    spool, offset = command.spool, op.offset
+    lossless = not isinstance(op, ops.StreamCommand)
+    hold_back = isinstance(op, ops.StreamExec) and op.hold_back
+    passive = isinstance(op, ops.StreamCommand) and op.passive
     if offset > spool.total:
         message = f"offset: the command has written only {spool.total} bytes"
         raise GuestError("OFFSET_OUT_OF_RANGE", message, offset=spool.total)
-    with guest.activity.follow():
+    with guest.activity.follow(passive=passive):
         if lossless:
             command.hold_for(call, offset)
         while hold_back and spool.total <= _HELD_BACK_BYTES and not (command.finished or command.queued):
@@ -301,6 +304,6 @@ async def _follow(
             offset += len(chunk[1])
             if lossless:
                 command.hold_for(call, offset)
-            if command.record["terminal"]:
+            if command.record["terminal"] and not passive:
                 guest.activity.touch()
     return await command.wait()

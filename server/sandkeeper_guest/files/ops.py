@@ -85,7 +85,7 @@ def _handle(kind: type[ops.FileOp[Any]], carry: Callable[[Call, Any, Worker], Aw
 
     @kind.handler
     async def in_worker(guest: Guest, call: Call, op: ops.FileOp[Any]) -> tuple[None, bytes]:
-        with guest.activity.hold():
+        with guest.activity.hold(passive=op.passive):
             user = guest.config.find_user(op.user)
             with await turns.take(guest.allowance.file_workers), guest.part(Workers).take(op, user) as worker:
                 await carry(call, op, worker)
@@ -107,7 +107,7 @@ _edited: dict[str, tuple[int, bytes]] = {}
 
 @ops.List.handler
 async def _list(guest: Guest, call: Call, op: ops.List) -> tuple[Any, bytes]:
-    with guest.activity.hold():
+    with guest.activity.hold(passive=op.passive):
         user = guest.config.find_user(op.user)
         with await _listings.take(guest.allowance.file_workers):
             bookmark = Bookmark.parse(op.after)
@@ -124,7 +124,7 @@ async def _list(guest: Guest, call: Call, op: ops.List) -> tuple[Any, bytes]:
 @ops.Watch.handler
 async def _watch(guest: Guest, call: Call, op: ops.Watch) -> tuple[None, bytes]:
     """Only its beginning is activity. It may last for ever, so one too many is refused and does not wait."""
-    guest.activity.admit()
+    guest.activity.hold(passive=op.passive).release()
     user, limit = guest.config.find_user(op.user), guest.allowance.file_workers
     if _watches.taken >= limit:
         raise GuestError("SANDBOX_BUSY", f"the sandbox has {limit} watches, which is its limit; end one")

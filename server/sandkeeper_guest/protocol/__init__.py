@@ -1,5 +1,19 @@
 """What the server and the guest agree on. Running guests outlive upgrades, so things here are only added."""
 
+_FILE_OPS = (
+    "read",
+    "write",
+    "stat",
+    "list",
+    "search",
+    "watch",
+    "make_directory",
+    "move",
+    "remove",
+    "pack",
+    "unpack",
+)
+
 FEATURES = (
     "command.exec:own_shell",
     "command.stream_exec:own_shell",
@@ -32,6 +46,8 @@ FEATURES = (
     "file.search",
     "file.watch",
     "file.write:whole",
+    *(f"file.{op}:passive" for op in _FILE_OPS),
+    "command.stream:passive",
     "pod.measure",
     "pod.empty",
     "pod.exit",

@@ -161,6 +161,8 @@ class StartCommand(NewCommand[CommandRecord], name="command.start"):
 class StreamCommand(Op[CommandResult], name="command.stream"):
     id: str
     offset: int
+    passive: bool = False
+    """It does not count as a follower, and a terminal's output is not activity."""
 
 
 class GetCommand(Op[CommandRecord], name="command.get"):

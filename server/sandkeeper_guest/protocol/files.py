@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class FileOp(Op[R]):
     user: str
     path: str
+    passive: bool = False
+    """It is not activity."""
 
 
 class Read(FileOp[None], name="file.read"):

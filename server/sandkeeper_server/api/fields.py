@@ -74,6 +74,11 @@ def text(field: str, value: str, max_bytes: int) -> str:
     return value
 
 
+def no_wake(request: object) -> bool:
+    """Only the requests that read have this field."""
+    return getattr(request, "no_wake", False)
+
+
 def within_limit(field: str, size: int, limit: int, unit: str = "bytes") -> None:
     if size > limit:
         raise InvalidArgument(field, f"has {size:,} {unit}; the limit is {limit:,}", Reason.LIMIT_EXCEEDED)

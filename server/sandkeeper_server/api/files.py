@@ -169,8 +169,13 @@ class FileServicer:
     async def _with_files(self, request: _Addressed, call: Call, work: Callable[[Files], Awaitable[T]]) -> T:
         sandbox_id = fields.sandbox_id(request)
         user = fields.user("user", request.user)
+        no_wake = fields.no_wake(request)
         return await self._manager.access.with_guest(
-            call.tenant, sandbox_id, call.deadline, lambda guest: work(Files(guest.link, user, call.deadline))
+            call.tenant,
+            sandbox_id,
+            call.deadline,
+            lambda guest: work(Files(guest.link, user, call.deadline, no_wake)),
+            no_wake=no_wake,
         )
 
 

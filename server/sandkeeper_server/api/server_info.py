@@ -49,7 +49,9 @@ class ServerInfoServicer:
             )
 
     async def get_server_info(self, request: pb.GetServerInfoRequest, call: Call) -> pb.GetServerInfoResponse:
-        return self._info
+        info = pb.GetServerInfoResponse(read_only=call.identity.read_only)
+        info.MergeFrom(self._info)
+        return info
 
 
 def _capabilities(can: Capabilities) -> pb.ProviderCapabilities:

@@ -130,7 +130,10 @@ class SessionServicer:
         command_id = fields.identifier("command_id", request.command_id)
         offset = fields.not_negative("offset", request.offset)
         opening = self._commands(
-            request, call, lambda commands: commands.stream(command_id, offset), following=True
+            request,
+            call,
+            lambda commands: commands.stream(command_id, offset, passive=request.no_wake),
+            following=True,
         )
         with await opening as output:
             async for chunk in output:
@@ -195,6 +198,7 @@ class SessionServicer:
             fields.sandbox_id(request),
             call.deadline,
             lambda guest: work(Sessions(guest.link, call.deadline)),
+            no_wake=fields.no_wake(request),
         )
 
     async def _commands(
@@ -214,6 +218,7 @@ class SessionServicer:
             call.deadline,
             lambda guest: work(Commands(guest.link, deadline)),
             if_instance_id=if_instance_id,
+            no_wake=fields.no_wake(request),
         )
 
 

@@ -180,8 +180,10 @@ class Commands:
         op, body = request.encode(ops.StartCommand)
         return await self._link.call(op, self._deadline, body=body, phase="exec")
 
-    async def stream(self, command_id: str, offset: int) -> OutputStream:
+    async def stream(self, command_id: str, offset: int, *, passive: bool = False) -> OutputStream:
         op = ops.StreamCommand(id=command_id, offset=offset)
+        if passive:
+            op.passive = True
         return await OutputStream.accepted(self._link.open(op, self._deadline, phase="exec"), offset)
 
     async def get(self, command_id: str) -> CommandRecord:

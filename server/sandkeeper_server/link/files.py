@@ -110,6 +110,8 @@ class Files:
     link: Link
     user: str
     deadline: Deadline
+    passive: bool = False
+    """Its calls are not activity."""
 
     async def read(self, path: str, offset: int, length: int | None) -> Download:
         op = ops.Read(user=self.user, path=path, offset=offset, length=length)
@@ -159,7 +161,9 @@ class Files:
 
     async def watch(self, path: str, until: Deadline, *, recursive: bool) -> Watch:
         async with self.deadline.phase("guest"):
-            stream = self.link.open(ops.Watch(user=self.user, path=path, recursive=recursive), until)
+            stream = self.link.open(
+                self._marked(ops.Watch(user=self.user, path=path, recursive=recursive)), until
+            )
             await stream.accepted()
         return Watch(stream)
 
@@ -173,11 +177,16 @@ class Files:
     async def remove(self, path: str, *, recursive: bool) -> None:
         await self._call(ops.Remove(user=self.user, path=path, recursive=recursive))
 
+    def _marked(self, op: ops.FileOp[R]) -> ops.FileOp[R]:
+        if self.passive:
+            op.passive = True
+        return op
+
     async def _call(self, op: ops.FileOp[R]) -> R:
-        return await self.link.call(op, self.deadline)
+        return await self.link.call(self._marked(op), self.deadline)
 
     async def _open(self, op: ops.FileOp[R], phase: str) -> Stream[R]:
         async with self.deadline.phase(phase):
-            stream = self.link.open(op, self.deadline, phase=phase)
+            stream = self.link.open(self._marked(op), self.deadline, phase=phase)
             await stream.accepted()
         return stream

@@ -52,8 +52,9 @@ Page = TypeVar("Page", bound=_Page)
 
 
 class Connection:
-    def __init__(self, transport: Transport, retry_for: float) -> None:
+    def __init__(self, transport: Transport, retry_for: float, no_wake: bool = False) -> None:
         self.transport = transport
+        self._no_wake = no_wake
         self.retry_for = retry_for
         self.answered = False
         """Until the server has answered once, a failure to connect more likely means a wrong address."""
@@ -94,7 +95,9 @@ class Connection:
 
     async def _attempt(self, rpc: Unary[Request, Response], request: Request) -> Response:
         try:
-            response = await self.transport.unary(rpc, request, self._timeout(deadlines.expiry()))
+            response = await self.transport.unary(
+                rpc, self._marked(request), self._timeout(deadlines.expiry())
+            )
         except grpc.RpcError as failure:
             raise self._error(failure) from None
         self.answered = True
@@ -129,7 +132,7 @@ class Connection:
         """Sends `request` again after a break. The reader keeps the position in it up to date."""
         retries = retries or Retries(self)
         while True:
-            responses = self.transport.download(rpc, request, self._timeout(retries.expiry))
+            responses = self.transport.download(rpc, self._marked(request), self._timeout(retries.expiry))
             try:
                 async with aclosing(responses):
                     async for response in responses:
@@ -182,6 +185,11 @@ class Connection:
     async def close(self) -> None:
         self.closed = True
         await self.transport.close()
+
+    def _marked(self, request: Request) -> Request:
+        if self._no_wake and hasattr(request, "no_wake"):
+            request.no_wake = True
+        return request
 
     def _timeout(self, expiry: float) -> float | None:
         if self.closed:

@@ -65,6 +65,9 @@ class AsyncClient:
     `ca_file` holds the certificate of a private authority. The defaults are SANDKEEPER_ADDRESS,
     SANDKEEPER_API_KEY and SANDKEEPER_CA_FILE. Once the server has answered, calls that are safe to repeat
     are retried for `retry_for` seconds of its absence.
+
+    With `no_wake`, reading files, sessions and commands neither wakes a sandbox nor keeps it awake, and
+    raises `SandboxStoppedError` for one that is stopped. Other calls wake it as usual.
     """
 
     def __init__(
@@ -74,17 +77,18 @@ class AsyncClient:
         api_key: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         retry_for: float = DEFAULT_RETRY_SECONDS,
+        no_wake: bool = False,
     ) -> None:
-        self._attach(AsyncioTransport(Endpoint.resolve(address, api_key, ca_file)), retry_for)
+        self._attach(AsyncioTransport(Endpoint.resolve(address, api_key, ca_file)), retry_for, no_wake)
 
     @classmethod
-    def _over(cls, transport: Transport, retry_for: float) -> Self:
+    def _over(cls, transport: Transport, retry_for: float, no_wake: bool = False) -> Self:
         client = cls.__new__(cls)
-        client._attach(transport, retry_for)
+        client._attach(transport, retry_for, no_wake)
         return client
 
-    def _attach(self, transport: Transport, retry_for: float) -> None:
-        self._connection = Connection(transport, retry_for)
+    def _attach(self, transport: Transport, retry_for: float, no_wake: bool) -> None:
+        self._connection = Connection(transport, retry_for, no_wake)
         self.address = transport.endpoint.target
         self.volumes = AsyncVolumes(self._connection)
         self.webhooks = AsyncWebhooks(self._connection)

@@ -40,9 +40,10 @@ class Client(Facade[AsyncClient]):
         api_key: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         retry_for: float = DEFAULT_RETRY_SECONDS,
+        no_wake: bool = False,
     ) -> None:
         transport = BlockingTransport(Endpoint.resolve(address, api_key, ca_file))
-        super().__init__(AsyncClient._over(transport, retry_for))
+        super().__init__(AsyncClient._over(transport, retry_for, no_wake))
         self._private_server: LocalServer | None = None
         self.address = self._core.address
         self.volumes = Volumes(self._core.volumes)

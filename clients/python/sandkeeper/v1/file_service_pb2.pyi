@@ -163,6 +163,7 @@ class ReadFileRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -173,6 +174,8 @@ class ReadFileRequest(_message.Message):
     """The first byte to read. Past the end there is nothing to read, and no error."""
     length: _builtins.int
     """The most bytes to read. Zero reads to the end."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
@@ -181,10 +184,11 @@ class ReadFileRequest(_message.Message):
         user: _builtins.str = ...,
         offset: _builtins.int = ...,
         length: _builtins.int = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "offset", b"offset", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "no_wake", b"no_wake", "offset", b"offset", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -352,6 +356,7 @@ class StatFileRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     FOLLOW_SYMLINKS_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -360,6 +365,8 @@ class StatFileRequest(_message.Message):
     """The user to act as, by name or uid. Empty is the sandbox's user."""
     follow_symlinks: _builtins.bool
     """Describe what a symlink points to, not the link."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
@@ -367,10 +374,11 @@ class StatFileRequest(_message.Message):
         path: _builtins.str = ...,
         user: _builtins.str = ...,
         follow_symlinks: _builtins.bool = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow_symlinks", b"follow_symlinks", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow_symlinks", b"follow_symlinks", "no_wake", b"no_wake", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -408,6 +416,7 @@ class ListDirectoryRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -420,6 +429,8 @@ class ListDirectoryRequest(_message.Message):
     """The previous page's `next_page_token`. Empty begins the list."""
     depth: _builtins.int
     """How many levels to list; 0 and 1 are the directory alone. A directory comes just before its entries."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
@@ -429,10 +440,11 @@ class ListDirectoryRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         depth: _builtins.int = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "page_size", b"page_size", "page_token", b"page_token", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "no_wake", b"no_wake", "page_size", b"page_size", "page_token", b"page_token", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -573,6 +585,7 @@ class SearchFilesRequest(_message.Message):
     IGNORE_CASE_FIELD_NUMBER: _builtins.int
     MAX_RESULTS_FIELD_NUMBER: _builtins.int
     EXCLUDE_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -591,6 +604,8 @@ class SearchFilesRequest(_message.Message):
     """For both `pattern` and `glob`."""
     max_results: _builtins.int
     """The most to return; 1,000 when zero, and never more than 10,000."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     @_builtins.property
     def exclude(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Globs for files and whole directories to leave out, such as `.git`."""
@@ -607,10 +622,11 @@ class SearchFilesRequest(_message.Message):
         ignore_case: _builtins.bool = ...,
         max_results: _builtins.int = ...,
         exclude: _abc.Iterable[_builtins.str] | None = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclude", b"exclude", "glob", b"glob", "ignore_case", b"ignore_case", "literal", b"literal", "max_results", b"max_results", "path", b"path", "pattern", b"pattern", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exclude", b"exclude", "glob", b"glob", "ignore_case", b"ignore_case", "literal", b"literal", "max_results", b"max_results", "no_wake", b"no_wake", "path", b"path", "pattern", b"pattern", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -684,6 +700,7 @@ class WatchFilesRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     RECURSIVE_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
@@ -692,6 +709,8 @@ class WatchFilesRequest(_message.Message):
     """The user to act as, by name or uid. Empty is the sandbox's user."""
     recursive: _builtins.bool
     """Watch the directories below it too, and those that are made later."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
@@ -699,10 +718,11 @@ class WatchFilesRequest(_message.Message):
         path: _builtins.str = ...,
         user: _builtins.str = ...,
         recursive: _builtins.bool = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "recursive", b"recursive", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_wake", b"no_wake", "path", b"path", "recursive", b"recursive", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1062,22 +1082,26 @@ class DownloadArchiveRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     path: _builtins.str
     """The directory or file. Empty is the workdir."""
     user: _builtins.str
     """The user to act as, by name or uid. Empty is the sandbox's user."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         path: _builtins.str = ...,
         user: _builtins.str = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_wake", b"no_wake", "path", b"path", "sandbox_id", b"sandbox_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class FileServiceStub:
     """Reads and writes a sandbox's files. Paths resolve inside the sandbox, relative ones from its workdir.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
 
     In names and paths, a byte that is not valid UTF-8 is written as U+FFFD and two upper-case hex digits, in
     responses and requests alike. So every listed name can be sent back as it is.
@@ -103,7 +103,7 @@ class FileServiceStub:
 
 class FileServiceServicer:
     """Reads and writes a sandbox's files. Paths resolve inside the sandbox, relative ones from its workdir.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
 
     In names and paths, a byte that is not valid UTF-8 is written as U+FFFD and two upper-case hex digits, in
     responses and requests alike. So every listed name can be sent back as it is.
@@ -270,7 +270,7 @@ def add_FileServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class FileService:
     """Reads and writes a sandbox's files. Paths resolve inside the sandbox, relative ones from its workdir.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
 
     In names and paths, a byte that is not valid UTF-8 is written as U+FFFD and two upper-case hex digits, in
     responses and requests alike. So every listed name can be sent back as it is.

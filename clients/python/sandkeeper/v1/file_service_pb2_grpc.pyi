@@ -28,7 +28,7 @@ GRPC_VERSION: str
 
 class FileServiceStub:
     """Reads and writes a sandbox's files. Paths resolve inside the sandbox, relative ones from its workdir.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
 
     In names and paths, a byte that is not valid UTF-8 is written as U+FFFD and two upper-case hex digits, in
     responses and requests alike. So every listed name can be sent back as it is.
@@ -73,7 +73,7 @@ class FileServiceStub:
 @_typing.type_check_only
 class FileServiceAsyncStub(FileServiceStub):
     """Reads and writes a sandbox's files. Paths resolve inside the sandbox, relative ones from its workdir.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
 
     In names and paths, a byte that is not valid UTF-8 is written as U+FFFD and two upper-case hex digits, in
     responses and requests alike. So every listed name can be sent back as it is.
@@ -114,7 +114,7 @@ class FileServiceAsyncStub(FileServiceStub):
 
 class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     """Reads and writes a sandbox's files. Paths resolve inside the sandbox, relative ones from its workdir.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
 
     In names and paths, a byte that is not valid UTF-8 is written as U+FFFD and two upper-case hex digits, in
     responses and requests alike. So every listed name can be sent back as it is.

@@ -223,19 +223,23 @@ class GetSessionRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     session_id: _builtins.str
     """Empty is `default`."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         session_id: _builtins.str = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_wake", b"no_wake", "sandbox_id", b"sandbox_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -270,22 +274,26 @@ class ListSessionsRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     page_size: _builtins.int
     """The most to return; 100 when zero, and never more than 1,000."""
     page_token: _builtins.str
     """The previous page's `next_page_token`. Empty begins the list."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_wake", b"no_wake", "page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -699,22 +707,26 @@ class StreamCommandRequest(_message.Message):
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     command_id: _builtins.str
     """The command."""
     offset: _builtins.int
     """Where to begin: 0, or the last `next_offset` received."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         command_id: _builtins.str = ...,
         offset: _builtins.int = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_id", b"command_id", "offset", b"offset", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_id", b"command_id", "no_wake", b"no_wake", "offset", b"offset", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -762,19 +774,23 @@ class GetCommandRequest(_message.Message):
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
     COMMAND_ID_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     command_id: _builtins.str
     """The command."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
         command_id: _builtins.str = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_id", b"command_id", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_id", b"command_id", "no_wake", b"no_wake", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -810,6 +826,7 @@ class ListCommandsRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    NO_WAKE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     """The sandbox."""
     session_id: _builtins.str
@@ -818,6 +835,8 @@ class ListCommandsRequest(_message.Message):
     """The most to return; 100 when zero, and never more than 1,000."""
     page_token: _builtins.str
     """The previous page's `next_page_token`. Empty begins the list."""
+    no_wake: _builtins.bool
+    """Only look: the call is not activity, and a sandbox that does not run is SANDBOX_STOPPED."""
     def __init__(
         self,
         *,
@@ -825,10 +844,11 @@ class ListCommandsRequest(_message.Message):
         session_id: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        no_wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["no_wake", b"no_wake", "page_size", b"page_size", "page_token", b"page_token", "sandbox_id", b"sandbox_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,7 +15,7 @@ from sandkeeper_server.lifecycle.claims import Claims, must_clear
 from sandkeeper_server.lifecycle.concurrency import backoff
 from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.instances.stages import Stages
-from sandkeeper_server.lifecycle.ledger import Decide, Ledger, Watch
+from sandkeeper_server.lifecycle.ledger import Decide, Ledger, Watch, not_found
 from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.lifecycle.rules import changes
 from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
@@ -39,9 +39,13 @@ class Access:
 
     async def use(self, tenant: str, sandbox_id: str, deadline: Deadline, if_uid: str = "") -> SandboxRecord:
         """Find a sandbox that this server can act on. This counts as a use, which clears its claim."""
+        record = await self._find(tenant, sandbox_id, deadline, if_uid)
+        await self._claims.use(record, deadline)
+        return record
+
+    async def _find(self, tenant: str, sandbox_id: str, deadline: Deadline, if_uid: str) -> SandboxRecord:
         record = await self._ledger.find(tenant, sandbox_id, deadline, if_uid)
         await self._placement.require(record, deadline)
-        await self._claims.use(record, deadline)
         return record
 
     async def with_guest(
@@ -53,10 +57,12 @@ class Access:
         *,
         if_instance_id: str = "",
         if_uid: str = "",
+        no_wake: bool = False,
     ) -> T:
         """Wakes the sandbox if need be. `work` is called again if it raises `GuestDraining` or OVERLOADED.
 
-        For a running sandbox that this server has a link to, this touches no database.
+        For a running sandbox that this server has a link to, this touches no database. With `no_wake` the
+        caller only looks: it waits for a start that is under way, and neither begins one nor clears a claim.
         """
         instance = self._instances.find(tenant, sandbox_id)
         if (
@@ -65,16 +71,20 @@ class Access:
             and (guest := instance.link.ready) is not None
             and if_instance_id in ("", guest.instance_id)
             and if_uid in ("", instance.record.uid)
-            and not must_clear(instance.record)
+            and (no_wake or not must_clear(instance.record))
         ):
-            self._claims.mark_wanted(instance.record.uid)
+            if not no_wake:
+                self._claims.mark_wanted(instance.record.uid)
             with suppress(GuestDraining):
                 return await _when_guest_has_room(work, guest, deadline)
 
-        record = await self.use(tenant, sandbox_id, deadline, if_uid)
+        record = await (self._find if no_wake else self.use)(tenant, sandbox_id, deadline, if_uid)
         pauses, last_error = backoff(0.01, 1), None
         while True:
-            record = await self._wake_for_work(record, if_instance_id, deadline)
+            if no_wake:
+                record = await self._running(record, deadline)
+            else:
+                record = await self._wake_for_work(record, if_instance_id, deadline)
             if (instance := self._instances.get(record.uid)) is not None and instance.record.state.up:
                 _require_instance(instance.record, if_instance_id)
                 try:
@@ -91,6 +101,18 @@ class Access:
             await asyncio.sleep(min(next(pauses), deadline.remaining()))
             if not deadline.remaining():
                 raise _deadline_exceeded("connect", last_error)
+
+    async def _running(self, record: SandboxRecord, deadline: Deadline) -> SandboxRecord:
+        with self._ledger.watching(record.uid) as watch:
+            if (latest := await self._ledger.refresh(record.uid, deadline)) is None:
+                raise not_found(record.sandbox_id, "has just been destroyed")
+            record = latest
+            if record.state is State.STARTING:
+                record = await self.outcome(record, watch, deadline)
+        if not record.state.up:
+            message = f"sandbox '{record.sandbox_id}' is {record.state}; start it, or leave out no_wake"
+            raise SandkeeperError(Reason.SANDBOX_STOPPED, message)
+        return record
 
     async def _wake_for_work(
         self, record: SandboxRecord, if_instance_id: str, deadline: Deadline
