@@ -41,6 +41,11 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_QUEUED_APART = {"CreateSandbox", "RunOnce", "DestroySandbox", "Exec", "StreamExec"}
+"""These come in bursts, so each has a queue of its own, and no other call waits behind them to be taken.
+
+The rest share one, because grpc.aio goes through every queue, in Python, for each call that it takes.
+"""
 
 
 class GrpcTransport:
@@ -69,8 +74,10 @@ class GrpcTransport:
             service, method = route.name.split("/")
             services.setdefault(service, {})[method] = method_handler(route, runner, turns)
         for service, handlers in services.items():
-            # Each registered method has a queue of its own, so an Exec never waits behind a burst of creates.
-            self._server.add_registered_method_handlers(service, handlers)
+            self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+            self._server.add_registered_method_handlers(
+                service, {method: handlers[method] for method in handlers.keys() & _QUEUED_APART}
+            )
             await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
