@@ -1,5 +1,15 @@
 """The `sandkeeper` command."""
 
-from sandkeeper.cli.app import main
+import gc
 
 __all__ = ["main"]
+
+
+def main() -> None:
+    # What imports create is never garbage. Scanning it would slow the start, and the exit too.
+    gc.disable()
+    from sandkeeper.cli import app
+
+    gc.freeze()
+    gc.enable()
+    app.main()

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -29,6 +28,7 @@ from sandkeeper.cli import (
     top,
 )
 from sandkeeper.cli.files import files
+from sandkeeper.cli.on_demand import Commands, Entry, convert_on_demand
 from sandkeeper.cli.sessions import commands, sessions
 from sandkeeper.cli.snapshots import snapshots
 from sandkeeper.cli.volumes import volumes
@@ -36,6 +36,40 @@ from sandkeeper.cli.webhooks import webhooks
 from sandkeeper.errors import VolumeNotFoundError
 
 _EXIT_BROKEN_PIPE = 141
+
+_COMMANDS = {
+    "run": Entry(running.run, "Work", running.TakesCommand),
+    "exec": Entry(running.exec_, "Work", running.TakesCommand),
+    "shell": Entry(running.shell, "Work"),
+    "code": Entry(code.code, "Work"),
+    "cp": Entry(copying.cp, "Work"),
+    "mcp": Entry(agents.mcp, "Work"),
+    "build": Entry(building.build, "Sandboxes"),
+    "create": Entry(sandboxes.create, "Sandboxes"),
+    "ls": Entry(sandboxes.ls, "Sandboxes"),
+    "get": Entry(sandboxes.get, "Sandboxes"),
+    "update": Entry(sandboxes.update, "Sandboxes"),
+    "fork": Entry(forks.fork, "Sandboxes"),
+    "restore": Entry(forks.restore, "Sandboxes"),
+    "start": Entry(sandboxes.start, "Sandboxes"),
+    "stop": Entry(sandboxes.stop, "Sandboxes"),
+    "rm": Entry(sandboxes.rm, "Sandboxes"),
+    "expose": Entry(sandboxes.expose, "Sandboxes"),
+    "unexpose": Entry(sandboxes.unexpose, "Sandboxes"),
+    "wait-for-port": Entry(sandboxes.wait_for_port, "Sandboxes"),
+    "logs": Entry(observing.logs, "Observe"),
+    "events": Entry(observing.events, "Observe"),
+    "top": Entry(top.top, "Observe"),
+    "health": Entry(sandboxes.health, "Observe"),
+    "doctor": Entry(doctor.doctor, "Observe"),
+    "ps": Entry(sandboxes.ls, panel=None),
+    "files": Entry(files, "More"),
+    "sessions": Entry(sessions, "More"),
+    "commands": Entry(commands, "More"),
+    "snapshots": Entry(snapshots, "More"),
+    "volumes": Entry(volumes, "More"),
+    "webhooks": Entry(webhooks, "More"),
+}
 
 
 @contextmanager
@@ -52,6 +86,10 @@ def _usage_errors_on_one_line() -> Iterator[None]:
 
 
 class _Program(TyperGroup):
+    def __init__(self, **options: Any) -> None:
+        options["commands"] = Commands(_COMMANDS)
+        super().__init__(**options)
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         with _usage_errors_on_one_line():
             return super().parse_args(ctx, args)
@@ -86,6 +124,7 @@ def _explain(error: Exception) -> str:
     return str(error)
 
 
+convert_on_demand()
 app = typer.Typer(
     cls=_Program,
     no_args_is_help=True,
@@ -97,6 +136,8 @@ app = typer.Typer(
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib import metadata
+
         installed = [
             *metadata.distributions(name="sandkeeper"),
             *metadata.distributions(name="sandkeeper-client"),
@@ -119,38 +160,6 @@ def _global_options(
     ] = False,
 ) -> None:
     """Isolated Linux sandboxes. If the server needs a key, set SANDKEEPER_API_KEY."""
-
-
-app.command("run", cls=running.TakesCommand, rich_help_panel="Work")(running.run)
-app.command("exec", cls=running.TakesCommand, rich_help_panel="Work")(running.exec_)
-for _panel, _commands in {
-    "Work": (running.shell, code.code, copying.cp, agents.mcp),
-    "Sandboxes": (
-        building.build,
-        sandboxes.create,
-        sandboxes.ls,
-        sandboxes.get,
-        sandboxes.update,
-        forks.fork,
-        forks.restore,
-        sandboxes.start,
-        sandboxes.stop,
-        sandboxes.rm,
-        sandboxes.expose,
-        sandboxes.unexpose,
-        sandboxes.wait_for_port,
-    ),
-    "Observe": (observing.logs, observing.events, top.top, sandboxes.health, doctor.doctor),
-}.items():
-    for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
-app.command("ps", hidden=True)(sandboxes.ls)
-app.add_typer(files, name="files", rich_help_panel="More")
-app.add_typer(sessions, name="sessions", rich_help_panel="More")
-app.add_typer(commands, name="commands", rich_help_panel="More")
-app.add_typer(snapshots, name="snapshots", rich_help_panel="More")
-app.add_typer(volumes, name="volumes", rich_help_panel="More")
-app.add_typer(webhooks, name="webhooks", rich_help_panel="More")
 
 
 def _leave(number: int, _frame: object) -> NoReturn:
