@@ -72,5 +72,10 @@ class SettingsGroup(BaseModel):
     """
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, validate_default=True
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        validate_default=True,
+        # A server validates only the model that joins all groups.
+        defer_build=True,
     )

@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
-from aiohttp.abc import AbstractResolver
-
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.events.leased_jobs import LeasedJobs
 from sandkeeper_server.events.retention import Retention
@@ -13,6 +11,7 @@ from sandkeeper_server.events.webhooks.courier import CourierTools
 from sandkeeper_server.events.webhooks.dispatcher import Dispatcher
 from sandkeeper_server.events.webhooks.registry import WebhookRegistry
 from sandkeeper_server.events.webhooks.sender import Sender
+from sandkeeper_server.net.lookups import Lookups
 from sandkeeper_server.store.database import Database
 from sandkeeper_server.store.event_model import Event
 from sandkeeper_server.store.vault import Vault
@@ -26,7 +25,7 @@ async def delivering_events(
     clock: Clock,
     settings: EventSettings,
     encode_body: Callable[[Event], str],
-    resolver: AbstractResolver | None = None,
+    resolver: Lookups | None = None,
 ) -> AsyncIterator[WebhookRegistry]:
     sender = Sender(settings, clock, resolver)
     dispatcher = Dispatcher(CourierTools(database, vault, sender, clock, settings, encode_body))

@@ -4,9 +4,15 @@ import asyncio
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from aiohappyeyeballs import AddrInfoType
-from aiohttp.abc import AbstractResolver, ResolveResult
+
+if TYPE_CHECKING:
+    from aiohttp.abc import AbstractResolver, ResolveResult
+else:
+    # aiohttp is slow to import, and asks of a resolver only that it has the methods.
+    AbstractResolver, ResolveResult = object, dict
 
 Resolver = Callable[[str, int], Sequence[AddrInfoType]]
 """Blocks, and answers as `getaddrinfo` does."""

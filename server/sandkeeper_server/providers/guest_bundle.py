@@ -9,6 +9,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,7 @@ _ENTRY = (
     "pack.use(sys.path[0]);from sandkeeper_guest.{} import main;main()"
 )
 BEFORE_THE_PACK = ("sandkeeper_guest/__init__.py", "sandkeeper_guest/pack.py")
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,31 @@ def build(parent: Path) -> Path:
             (directory / name).write_bytes(source)
         for name in BEFORE_THE_PACK:
             precompile(directory / name, name)
-        (directory / pack.FILE_NAME).write_bytes(_packed(files))
+        (directory / pack.FILE_NAME).write_bytes(_cached_pack(files, digest))
 
     return publish(parent / f"guest-{digest}", fill)
+
+
+def _cached_pack(files: Mapping[str, bytes], digest: str) -> bytes:
+    """Compiling would slow each start with a new data directory.
+
+    So the pack is kept where Python keeps the guest's bytecode, if it does and may write there.
+    """
+    cache = Path(importlib.util.cache_from_source(pack.__file__)).with_suffix(".pack")
+    with suppress(OSError):
+        checksum, content = (cached := cache.read_bytes())[:_CHECKSUM_BYTES], cached[_CHECKSUM_BYTES:]
+        if checksum == _checksum(digest, content):
+            return content
+    content = _packed(files)
+    if not sys.dont_write_bytecode:
+        with suppress(OSError):
+            cache.write_bytes(_checksum(digest, content) + content)
+    return content
+
+
+def _checksum(digest: str, content: bytes) -> bytes:
+    """It matches no pack of other sources, nor one that is half written."""
+    return hashlib.sha256(digest.encode() + content).digest()
 
 
 def _packed(files: Mapping[str, bytes]) -> bytes:

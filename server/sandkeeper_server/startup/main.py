@@ -16,7 +16,7 @@ from pathlib import Path
 
 import uvloop
 
-from sandkeeper_server.admin import commands
+from sandkeeper_server.admin.arguments import declare
 from sandkeeper_server.app import EPHEMERAL_CLEANUP_SECONDS, serving
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import SandkeeperError, StartupError
@@ -47,6 +47,8 @@ def main() -> None:
         if arguments.command is None:
             uvloop.run(_serve(settings))
         else:
+            from sandkeeper_server.admin import commands
+
             commands.run(arguments, settings)
     except (StartupError, SandkeeperError, OSError) as error:
         sys.exit(f"sandkeeper-server: {error}")
@@ -63,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('sandkeeper')}")
-    commands.declare(parser)
+    declare(parser)
     configuration.add_flags(parser, settings_model())
     # The flags of a plug-in that cannot be loaded are accepted and ignored, so that the server still starts.
     unloaded = tuple("--" + prefix.replace("_", "-") for prefix in unloaded_prefixes())

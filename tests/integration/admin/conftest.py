@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandkeeper_server.admin import commands
+from sandkeeper_server.admin.arguments import declare
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.startup import configuration
 from sandkeeper_server.startup.settings import settings_model
@@ -16,7 +17,7 @@ def run(capsys):
     It runs in this process, since a new one would spend most of its time on imports.
     """
     parser = argparse.ArgumentParser()
-    commands.declare(parser)
+    declare(parser)
 
     def run(server, *words, fails=False):
         arguments = parser.parse_args([str(word) for word in words])

@@ -59,3 +59,10 @@ def _seconds_asked(retry_after: str, now: float) -> float:
     except (ValueError, OverflowError):
         return 0
     return max(0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now)
+
+
+def refusal(host: str | None) -> str:
+    """The error for a receiver whose address the rule does not permit."""
+    return (
+        f"{host} is a loopback or private address; the server's webhook_allowed_networks setting can allow it"
+    )

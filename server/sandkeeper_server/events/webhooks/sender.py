@@ -3,27 +3,24 @@
 import asyncio
 import socket
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from ipaddress import ip_address
+from typing import TYPE_CHECKING
 
-import aiohttp
-import standardwebhooks
-from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import InvalidArgument, Reason
 from sandkeeper_server.events.settings import EventSettings
-from sandkeeper_server.events.webhooks.retries import Attempt
-from sandkeeper_server.net.addresses import AddressRefused, AddressRule
+from sandkeeper_server.events.webhooks.retries import Attempt, refusal
+from sandkeeper_server.net.addresses import AddressRule
 from sandkeeper_server.net.lookups import Lookups
+
+if TYPE_CHECKING:
+    from sandkeeper_server.events.webhooks.posting import Poster
 
 MAX_URL_LENGTH = 4096
 _EARLY_LOOKUP_SECONDS = 2
-# Below the idle timeouts of common servers, so that an attempt seldom meets a connection that is closing.
-_IDLE_CONNECTION_SECONDS = 1.5
-_HOW_TO_ALLOW = "the server's webhook_allowed_networks setting can allow it"
 
 
 def parse_url(text: str) -> URL:
@@ -52,30 +49,16 @@ def _require_sendable(url: URL, host: str) -> None:
 
 
 class Sender:
-    def __init__(
-        self, settings: EventSettings, clock: Clock, resolver: AbstractResolver | None = None
-    ) -> None:
+    def __init__(self, settings: EventSettings, clock: Clock, resolver: Lookups | None = None) -> None:
         self._clock = clock
         self._timeout = settings.webhook_timeout
         self._rule = AddressRule(settings.webhook_allowed_networks)
         self._resolver = resolver or Lookups()
-        connector = aiohttp.TCPConnector(
-            resolver=self._resolver,
-            socket_factory=self._rule.open_socket,
-            keepalive_timeout=_IDLE_CONNECTION_SECONDS,
-            # Each courier limits its own requests. A shared limit would let slow receivers delay others.
-            limit=0,
-        )
-        self._session = aiohttp.ClientSession(
-            connector=connector,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            timeout=aiohttp.ClientTimeout(),
-            headers={"user-agent": "Sandkeeper", "content-type": "application/json"},
-        )
+        self._poster: Poster | None = None
 
     async def close(self) -> None:
-        await self._session.close()
+        if self._poster is not None:
+            await self._poster.close()
         await self._resolver.close()
 
     async def refuse_unreachable(self, url: URL, deadline: Deadline) -> None:
@@ -91,40 +74,17 @@ class Sender:
                 return
             addresses = [ip_address(result["host"]) for result in results]
         if addresses and not any(map(self._rule.permits, addresses)):
-            raise InvalidArgument("url", f"{url.host} is a loopback or private address; {_HOW_TO_ALLOW}")
+            raise InvalidArgument("url", refusal(url.host))
 
     async def send(self, url: str, event_id: str, body: str, secrets: Sequence[str]) -> Attempt:
-        """Only the reply's status and headers are read. Errors leave out the URL, which may hold a token."""
-        now = datetime.fromtimestamp(int(self._clock.now()), UTC)
-        signatures = (standardwebhooks.Webhook(secret).sign(event_id, now, body) for secret in secrets)
-        headers = {
-            "webhook-id": event_id,
-            "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": " ".join(signatures),
-        }
-        try:
-            async with (
-                asyncio.timeout(self._timeout),
-                self._session.post(url, data=body.encode(), headers=headers, allow_redirects=False) as reply,
-            ):
-                return Attempt(
-                    reply.status, _status_error(reply.status), reply.headers.get("retry-after", "")
-                )
-        except TimeoutError:
-            return Attempt(error=f"no answer within {self._timeout:g} s")
-        except aiohttp.ClientConnectorError as error:
-            return Attempt(error=_connection_error(error))
-        except (aiohttp.ClientError, ValueError) as error:
-            return Attempt(error=f"no valid HTTP answer ({type(error).__name__})")
+        if self._poster is None:
+            make = await asyncio.to_thread(_import_poster)
+            # Another attempt may have made one meanwhile.
+            self._poster = self._poster or make(self._rule, self._resolver, self._clock, self._timeout)
+        return await self._poster.post(url, event_id, body, secrets)
 
 
-def _status_error(status: int) -> str:
-    if 200 <= status < 300:
-        return ""
-    return f"the receiver answered {status}" + ("; redirects are not followed" if 300 <= status < 400 else "")
+def _import_poster() -> "type[Poster]":
+    from sandkeeper_server.events.webhooks.posting import Poster
 
-
-def _connection_error(error: aiohttp.ClientConnectorError) -> str:
-    if isinstance(error.os_error, AddressRefused):
-        return f"{error.host} is a loopback or private address; {_HOW_TO_ALLOW}"
-    return f"cannot connect to {error.host}: {error.os_error}"
+    return Poster

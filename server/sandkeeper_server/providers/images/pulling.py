@@ -5,20 +5,24 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from sandkeeper_server.providers.images import manifests
 from sandkeeper_server.providers.images.directory import Image
 from sandkeeper_server.providers.images.empty import EmptyImage
+from sandkeeper_server.providers.images.failures import NotFound
 from sandkeeper_server.providers.images.layers import Layers, locked
 from sandkeeper_server.providers.images.manifests import BadImage, Config, Defaults, Descriptor, Manifest
-from sandkeeper_server.providers.images.registry import NotFound, Repository
 from sandkeeper_server.providers.images.shared_pulls import Report
+
+if TYPE_CHECKING:
+    from sandkeeper_server.providers.images.registry import Repository
 
 _MAX_NESTED_INDEXES = 3
 _DOWNLOADS_AT_ONCE = 3
 _PROGRESS_SECONDS = 5
 
-Source = Repository | EmptyImage
+Source: TypeAlias = "Repository | EmptyImage"
 
 
 @dataclass(frozen=True)

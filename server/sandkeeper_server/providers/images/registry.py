@@ -4,19 +4,22 @@ import asyncio
 import base64
 import hashlib
 import re
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
-from typing import IO, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import IO, Self, TypeVar
 
 import aiohttp
 from pydantic import BaseModel, Field, ValidationError
 from yarl import URL
 
-from sandkeeper_server.providers.images import manifests
+from sandkeeper_server.net.lookups import Lookups
+from sandkeeper_server.providers.images import logins, manifests
+from sandkeeper_server.providers.images.failures import NotFound, Unavailable
 from sandkeeper_server.providers.images.manifests import BadImage, Descriptor
 from sandkeeper_server.providers.images.references import Reference
+from sandkeeper_server.providers.images.settings import ImageSettings
 from sandkeeper_server.providers.images.shared_pulls import Report
-from sandkeeper_server.providers.images.transport import Transport, parse_url, same_origin
+from sandkeeper_server.providers.images.transport import Transport, parse_url, same_origin, tls_context
 
 T = TypeVar("T")
 
@@ -27,18 +30,6 @@ _PARTIAL = 206
 _BATCH_BYTES = 2 << 20
 _PARAMETER = re.compile(r'\b(\w{1,20})=(?:"([^"]*)"|([^\s,]*))')
 _TOKEN = r"^[!-~]*$"
-
-
-class NotFound(Exception):
-    """The registry lacks the image, or does not show it to us. Registries do not tell the two apart."""
-
-
-class Unavailable(Exception):
-    """A failure that may pass."""
-
-    def __init__(self, message: str, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
 
 
 class _Grant(BaseModel):
@@ -56,6 +47,16 @@ class Repository:
         self._transport = transport
         self._report = report
         self._authorization: dict[str, str] = {}
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls, reference: Reference, settings: ImageSettings, lookups: Lookups, report: Report
+    ) -> AsyncIterator[Self]:
+        login = await logins.credentials(str(reference))
+        tls = await asyncio.to_thread(tls_context, reference.registry)
+        async with aclosing(Transport(settings, lookups, tls)) as transport:
+            yield cls(reference, login, transport, report)
 
     async def manifest(self, tag_or_digest: str) -> bytes:
         return await self._retrying(lambda: self._document("manifests", tag_or_digest))

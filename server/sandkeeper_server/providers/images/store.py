@@ -5,9 +5,9 @@ import contextvars
 import errno
 import logging
 from collections.abc import Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
@@ -15,18 +15,20 @@ from sandkeeper_server.errors import Reason
 from sandkeeper_server.net.lookups import Lookups
 from sandkeeper_server.providers.contract import ProviderError
 from sandkeeper_server.providers.id_map import IdMap
-from sandkeeper_server.providers.images import logins, pulling, references
+from sandkeeper_server.providers.images import pulling, references
 from sandkeeper_server.providers.images.directory import Image as Image
 from sandkeeper_server.providers.images.directory import Lease, StoredImage, StoreDirectory
 from sandkeeper_server.providers.images.empty import EmptyImage
+from sandkeeper_server.providers.images.failures import Forbidden, NotFound, Unavailable
 from sandkeeper_server.providers.images.layers import Layers
 from sandkeeper_server.providers.images.manifests import BadImage
 from sandkeeper_server.providers.images.references import Reference
-from sandkeeper_server.providers.images.registry import NotFound, Repository, Unavailable
 from sandkeeper_server.providers.images.settings import ImageSettings
 from sandkeeper_server.providers.images.shared_pulls import Report, SharedPulls
-from sandkeeper_server.providers.images.transport import Forbidden, Transport, tls_context
 from sandkeeper_server.tasks import OwnedTasks
+
+if TYPE_CHECKING:
+    from sandkeeper_server.providers.images.registry import Repository
 
 logger = logging.getLogger(__name__)
 
@@ -151,10 +153,9 @@ class ImageStore:
             return await self._fetch(reference, EmptyImage(), lambda _: None)
         report(f"pulling {reference}")
         with _classified(str(reference)):
-            login = await logins.credentials(str(reference))
-            tls = await asyncio.to_thread(tls_context, reference.registry)
-            async with aclosing(Transport(self._settings, self._lookups, tls)) as transport:
-                image = await self._fetch(reference, Repository(reference, login, transport, report), report)
+            client = await asyncio.to_thread(_import_registry_client)
+            async with client.open(reference, self._settings, self._lookups, report) as repository:
+                image = await self._fetch(reference, repository, report)
         report(f"pulled {reference} as {image.digest}")
         return image
 
@@ -183,6 +184,13 @@ class ImageStore:
             await self.prune(self._settings.local_image_cache)
         except OSError as error:
             logger.warning("cannot remove unused image layers: %s", error)
+
+
+def _import_registry_client() -> "type[Repository]":
+    """It needs aiohttp, which would slow every start."""
+    from sandkeeper_server.providers.images.registry import Repository
+
+    return Repository
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from yarl import URL
 
 from sandkeeper_server.net.addresses import AddressRefused, AddressRule
 from sandkeeper_server.net.lookups import Lookups
+from sandkeeper_server.providers.images.failures import Forbidden
 from sandkeeper_server.providers.images.manifests import BadImage
 from sandkeeper_server.providers.images.settings import ImageSettings
 
@@ -22,10 +23,6 @@ _MAX_REDIRECTS = 10
 _MALFORMED = "the address of the registry, its token server or a redirect is malformed"
 _TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=60)
 _BUFFER_BYTES = 1 << 20
-
-
-class Forbidden(Exception):
-    """The server's settings do not allow the request."""
 
 
 def tls_context(registry: str) -> ssl.SSLContext:

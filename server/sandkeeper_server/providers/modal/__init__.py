@@ -6,7 +6,6 @@ from pathlib import Path
 
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.providers.contract import ProviderContext, ProviderPlugin, SandboxProvider
-from sandkeeper_server.providers.modal.provider import ModalProvider
 from sandkeeper_server.providers.modal.settings import ModalSettings
 
 _CREDENTIALS = ("token_id", "access_token", "oidc_token_file", "oauth_refresh_token")
@@ -30,7 +29,11 @@ def _has_credentials() -> bool:
 
 
 def _open(settings: ModalSettings, context: ProviderContext) -> SandboxProvider | None:
-    return ModalProvider(settings, context) if _has_credentials() else None
+    if not _has_credentials():
+        return None
+    from sandkeeper_server.providers.modal.provider import ModalProvider
+
+    return ModalProvider(settings, context)
 
 
 plugin = ProviderPlugin(ModalSettings, _open)
