@@ -5,6 +5,7 @@ from pathlib import Path
 from tests.benchmarks import (
     builds,
     code,
+    costs,
     density,
     fan_out,
     forks,
@@ -27,6 +28,9 @@ BENCHMARKS = {
         latency.commands,
         code.cells,
         starts.starts,
+        costs.private_server,
+        costs.command_line,
+        costs.lives,
         starts.images,
         pulls.pulls,
         builds.builds,
