@@ -8,6 +8,8 @@ import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from tests.harness.pool import pooled_guests
+
 _SAMPLE_SECONDS = 0.02
 
 
@@ -30,9 +32,11 @@ def leftovers(server, modal, uids):
     mounts = {line for table in tables for line in _read(table).splitlines()}
     found += [f"mount {line}" for line in mounts if is_ours(line)]
     found += [f"cgroup {path}" for path, _, _ in os.walk("/sys/fs/cgroup") if tag in path]
-    for name in ("sandboxes", "running", "snapshots", "layers", "trash"):
+    for name in ("sandboxes", "running", "snapshots", "layers", "pool", "trash"):
         found += [f"directory {path}" for path in (server.data_dir / "local" / name).iterdir()]
-    return found
+    # The running server's pool is no leak. An earlier server's has no processes, and so is not excused.
+    waiting = pooled_guests(server.data_dir)
+    return [each for each in found if not any(name in each for name in waiting)]
 
 
 @contextmanager

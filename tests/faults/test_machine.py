@@ -1,7 +1,6 @@
-from pathlib import Path
-
 from tests.faults import machine
 from tests.harness import modal_backend
+from tests.harness.pool import cgroup_name
 from tests.harness.waiting import wait_for
 
 
@@ -14,7 +13,7 @@ def test_the_search_for_leaks_sees_each_part_of_a_live_sandbox_and_none_of_a_des
         uids = {box.created.uid for box in boxes}
         local = boxes[0].created
         kinds = {leftover.split()[0] for leftover in machine.leftovers(server, modal, uids)}
-        has_cgroup = local.instance_id in Path(f"/proc/{local.pid}/cgroup").read_text()
+        has_cgroup = cgroup_name(local.pid) is not None
         assert kinds == {"Modal", "process", "directory", *["cgroup"] * has_cgroup}
         for box in boxes:
             box.destroy()

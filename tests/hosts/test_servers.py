@@ -13,6 +13,7 @@ from sandkeeper.v1 import command_pb2
 from sandkeeper_server.providers.local.processes import Process
 from tests.conftest import scratch_directory
 from tests.harness import docker_images, layers
+from tests.harness.pool import cgroup_name
 from tests.harness.registry import running_registry
 from tests.harness.waiting import wait_for
 from tests.hosts.servers import BARE_UNIT, DOCUMENTED_UNIT, SLOW, LoginServer, UnitServer, run
@@ -62,8 +63,7 @@ def scopes():
 
 def cgroup_of(box):
     [scope] = scopes()
-    [group] = scope.glob(f"sandkeeper-*-{box.get().instance_id}")
-    return group
+    return scope / cgroup_name(box.get().pid)
 
 
 def assert_memory_is_limited(box):

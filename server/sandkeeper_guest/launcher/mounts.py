@@ -8,7 +8,7 @@ import sys
 from sandkeeper_guest.runtime import libc
 
 NOSUID, NODEV, NOEXEC, BIND = 0x2, 0x4, 0x8, 0x1000
-_MOVE, _RECURSIVE, _PRIVATE, _SLAVE = 0x2000, 0x4000, 0x40000, 0x80000
+_REMOUNT, _MOVE, _RECURSIVE, _PRIVATE, _SLAVE = 0x20, 0x2000, 0x4000, 0x40000, 0x80000
 _ATTRIBUTE_READ_ONLY, _ATTRIBUTE_ID_MAP = 0x1, 0x100000
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_FROM_DESCRIPTOR, _DETACH = 0x1, 0x4, 0x2
@@ -32,6 +32,10 @@ def enter_namespace() -> None:
 
 def tmpfs(target: str, options: str) -> None:
     mount("tmpfs", target, "tmpfs", NOSUID | NODEV, options)
+
+
+def resize_tmpfs(target: str, size: int) -> None:
+    mount("tmpfs", target, "", _REMOUNT | NOSUID | NODEV, f"size={size}")
 
 
 def bind(source: str, target: str) -> None:

@@ -85,9 +85,11 @@ class NamespacePlan(TypedDict):
     """Set where no cgroup counts them."""
 
 
-class SandboxPlan(TypedDict):
+class MachinePlan(TypedDict):
+    """The first of a fork's two plans. A pooled guest follows it before anyone has asked for a sandbox."""
+
     label: str
-    """What `ps` shows as the guest's argument."""
+    """What `ps` shows as the process's argument."""
     cgroups: list[str]
     """The files that a process writes 0 to, to join."""
     root: RootPlan
@@ -97,10 +99,16 @@ class SandboxPlan(TypedDict):
     """The default user, as in a Dockerfile's USER."""
     privileged: bool
     """The launcher is the host's root, so overlays keep their marks in `trusted.` attributes."""
+
+
+class GuestPlan(TypedDict):
+    """The second, which makes the fork one sandbox's guest."""
+
+    label: str
+    resized: dict[str, int]
+    """The tmpfs mounts that must have another size than the first plan gave them."""
     guest_id: int
     capabilities: list[int]
     max_file_bytes: int
     seccomp: bytes
-    listener: int
-    """The number that `arguments` give to the guest's listening socket."""
     arguments: list[str]

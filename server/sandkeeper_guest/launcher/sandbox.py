@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import _socket
-import marshal
+import errno
 import os
 import resource
 import sys
@@ -18,14 +18,17 @@ from sandkeeper_guest.launcher import (
     stage,
     user_namespace,
 )
+from sandkeeper_guest.launcher.exchange import DONE, NO_ROOM, receive_plan, report
 from sandkeeper_guest.runtime import libc, loop
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from sandkeeper_guest.launcher.plan import Ids, Mount, NamespacePlan, RootPlan, SandboxPlan
+    from sandkeeper_guest.launcher.plan import GuestPlan, Ids, MachinePlan, Mount, NamespacePlan, RootPlan
 
+# ENOSPC is how the kernel says that it allows no more namespaces or mounts.
+_SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.ENOSPC, errno.EMFILE, errno.ENFILE)
 _MAX_MESSAGE_BYTES, _MAX_DESCRIPTORS = 4096, 4
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {
@@ -50,14 +53,18 @@ def become_guest(launcher: _socket.socket, shared: NamespacePlan) -> NoReturn:
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.close(output)
-        # The server sends the plan only once it has recorded this process, so it can lose track of none.
-        with open(exchange, "rb", buffering=0) as file:
-            plan: SandboxPlan = marshal.loads(file.read())
-        _isolate(plan, shared, prepared.result())
-        if listener != plan["listener"]:
-            os.dup2(listener, plan["listener"])
-            os.close(listener)
-        sys.argv[1:] = plan["arguments"]
+        server = _socket.socket(fileno=exchange)
+        # The server sends a plan only once it has recorded this process, so it can lose track of none.
+        machine: MachinePlan = receive_plan(server)
+        made = _report_namespaces(server, prepared)
+        _build(machine, shared)
+        report(server, DONE)
+        guest: GuestPlan = receive_plan(server)
+        server.close()
+        if guest["label"] != machine["label"]:
+            _show_as(guest["label"])
+        _confine(guest, shared, made)
+        sys.argv[1:] = ["--listen-fd", str(listener), *guest["arguments"]]
         boot.main()
     except OSError as error:
         os.write(2, f"{error}\n".encode(errors="replace"))
@@ -70,6 +77,17 @@ def become_guest(launcher: _socket.socket, shared: NamespacePlan) -> NoReturn:
 def receive_descriptors(sender: _socket.socket) -> tuple[bytes, list[int]]:
     message, ancillary, _, _ = sender.recvmsg(_MAX_MESSAGE_BYTES, _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS))
     return message, [fd for _, _, data in ancillary for fd in memoryview(data).cast("i")]
+
+
+def _report_namespaces(server: _socket.socket, prepared: loop.Future[list[int]]) -> list[int]:
+    try:
+        made = prepared.result()
+    except OSError as error:
+        if error.errno in _SHORTAGES:
+            report(server, NO_ROOM)
+        raise
+    report(server, DONE)
+    return made
 
 
 def _prepare(shared: NamespacePlan) -> loop.Future[list[int]]:
@@ -85,7 +103,7 @@ def _prepare(shared: NamespacePlan) -> loop.Future[list[int]]:
     return prepared
 
 
-def _isolate(plan: SandboxPlan, shared: NamespacePlan, made: list[int]) -> None:
+def _build(plan: MachinePlan, shared: NamespacePlan) -> None:
     _show_as(plan["label"])
     for entrance in plan["cgroups"]:
         libc.write_setting(entrance, 0)
@@ -96,6 +114,11 @@ def _isolate(plan: SandboxPlan, shared: NamespacePlan, made: list[int]) -> None:
     mounts.change_root(stage.ROOT)
     for share, tree in zip(plan["shares"], trees, strict=True):
         shares.attach(share, tree, plan["user"], shared)
+
+
+def _confine(plan: GuestPlan, shared: NamespacePlan, made: list[int]) -> None:
+    for target, size in plan["resized"].items():
+        mounts.resize_tmpfs(target, size)
     # Through these, the sandbox's root could change the guest's OOM score and its namespaces' settings.
     for path in ("/proc/1", "/proc/sys"):
         mounts.bind_read_only(path, path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _signal as signal
+import errno
 import os
 
 from sandkeeper_guest.runtime import libc
@@ -62,10 +63,12 @@ def made_by(entering: Callable[[], None], kinds: Sequence[str]) -> list[int]:
             os.kill(os.getpid(), signal.SIGSTOP)
         except OSError as error:
             os.write(2, f"{error}\n".encode())
+            os._exit(error.errno or errno.EPERM)
         finally:
-            os._exit(1)
-    if not os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1]):
-        raise PermissionError("cannot make a sandbox's namespaces")
+            os._exit(errno.EPERM)
+    if not os.WIFSTOPPED(status := os.waitpid(child, os.WUNTRACED)[1]):
+        number = os.WEXITSTATUS(status) or errno.EAGAIN  # Without a code, it was killed.
+        raise OSError(number, f"cannot make a sandbox's namespaces: {os.strerror(number)}")
     try:
         return [os.open(f"/proc/{child}/ns/{kind}", os.O_RDONLY) for kind in kinds]
     finally:

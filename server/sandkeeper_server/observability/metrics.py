@@ -26,6 +26,11 @@ class Instruments:
             "{miss}",
             "Calls and background work that ran out of time, by phase.",
         )
+        self.pool_requests = counter(
+            "sandkeeper.pool.requests",
+            "{request}",
+            "Local starts that asked the pool for a guest, by outcome.",
+        )
         self.call_duration = histogram(
             "sandkeeper.call.duration", description="The length of calls, by method and outcome."
         )
@@ -42,6 +47,11 @@ def count_command(outcome: str) -> None:
     """`outcome` is a `CommandOutcome` without its prefix, such as `EXITED`."""
     if instruments is not None:
         instruments.commands.add(1, {"outcome": outcome.upper()})
+
+
+def count_pool_request(*, is_hit: bool) -> None:
+    if instruments is not None:
+        instruments.pool_requests.add(1, {"outcome": "HIT" if is_hit else "MISS"})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from sandkeeper_server.providers.local.forks import ROOT_CAPABILITIES
 from sandkeeper_server.providers.local.processes import with_argument
 from tests.conftest import scratch_directory
+from tests.harness.pool import cgroup_name, pooled_guests
 from tests.harness.waiting import wait_for
 from tests.integration.local.conftest import LEVELS
 
@@ -201,6 +202,7 @@ def test_a_destroy_leaves_nothing_whatever_the_sandbox_made(create, host_server)
     box.output("mkdir -p shut/in; touch shut/in/f; chmod 0 shut/in shut")
     python(box, "import os\nfor _ in range(3000): os.mkdir('deeper'); os.chdir('deeper')")
     sandbox = box.get()
+    cgroup = cgroup_name(sandbox.pid)
     wait_for(lambda: with_argument(name))
 
     assert not box.destroy().cleanup_pending
@@ -209,16 +211,18 @@ def test_a_destroy_leaves_nothing_whatever_the_sandbox_made(create, host_server)
     assert not os.path.exists(f"/proc/{sandbox.pid}")
     assert not list(host_server.data_dir.glob(f"local/*/{sandbox.uid}"))
     assert sandbox.uid not in Path(f"/proc/{host_server.process.pid}/mountinfo").read_text()
-    assert not [path for path, _, _ in os.walk("/sys/fs/cgroup") if sandbox.instance_id in path]
+    assert not [path for path, _, _ in os.walk("/sys/fs/cgroup") if cgroup and cgroup in path]
 
 
 def test_creating_and_destroying_leaves_the_servers_descriptors_and_children_as_they_were(host_server, user):
     def held():
+        pooled = pooled_guests(host_server.data_dir)
         proc = Path(f"/proc/{host_server.process.pid}")
         targets = [os.path.realpath(path) for path in proc.glob("fd/*")]
         # The database's pool may open one more connection at any time.
         descriptors = [name for name in targets if Path(name).parent != host_server.data_dir]
-        return len(descriptors), "".join(path.read_text() for path in proc.glob("task/*/children"))
+        children = "".join(path.read_text() for path in proc.glob("task/*/children"))
+        return len(descriptors) - len(pooled), children
 
     host_server.create().destroy()
     before, _ = held()

@@ -39,7 +39,10 @@ def launcher(request):
 
 @pytest.fixture
 async def driver(directory, launcher):
-    async with driving("local", Backend(), directory / launcher, local_launcher=launcher) as driver:
+    """These tests break cold starts. Those of the pool are in `test_pool.py`."""
+    async with driving(
+        "local", Backend(), directory / launcher, local_launcher=launcher, local_pool=0
+    ) as driver:
         yield driver
 
 

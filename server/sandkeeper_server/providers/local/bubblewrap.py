@@ -155,7 +155,8 @@ class Bubblewrap:
         if launch.max_tasks:
             words += ["/bin/sh", "-c", _LIMIT_PROCESSES, str(launch.max_tasks)]
         python, *boot = guest_bundle.module_argv(str(self.view.python), str(BUNDLE), "boot")
-        words += [python, launch.label, *self.python_options, *boot, *launch.arguments]
+        words += [python, launch.label, *self.python_options, *boot]
+        words += ["--listen-fd", str(launch.listener), *launch.arguments]
         enter = ["/bin/sh", "-c", _ENTER, "sandkeeper", str(launch.max_file_bytes // 512)]
         return subprocess.Popen(
             [*self.command_prefix, *enter, *launch.cgroup.entrances, "--", *program, *words],

@@ -68,10 +68,15 @@ class Cgroup:
     def child(self, name: str) -> "Cgroup":
         return Cgroup({kind: path / name for kind, path in self.directories.items()}, self.unified)
 
-    def create(self, limits: Limits) -> None:
+    def create(self, limits: Limits | None) -> None:
         for directory in set(self.directories.values()):
             directory.mkdir(exist_ok=True)
             directory.chmod(0o755)
+        if limits:
+            self.limit(limits)
+
+    def limit(self, limits: Limits) -> None:
+        """For a group that has no limits yet: version 1 would not raise memory above the limit with swap."""
         self._write("pids", "pids.max", limits.processes + limits.supervisors)
         self._write("memory", "memory.max" if self.unified else "memory.limit_in_bytes", limits.memory_bytes)
         swap = (

@@ -10,11 +10,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from sandkeeper_guest.launcher import stage
+from sandkeeper_guest.launcher import exchange, stage
 from sandkeeper_guest.runtime import libc
 from sandkeeper_server.providers import guest_bundle, guest_imports
 from sandkeeper_server.providers.id_map import USER_ID, IdMap
@@ -26,7 +27,7 @@ from sandkeeper_server.providers.local.skeleton import skeleton
 from sandkeeper_server.providers.local.view import BUNDLE, View
 
 if TYPE_CHECKING:
-    from sandkeeper_guest.launcher.plan import IdRanges, Ids, NamespacePlan, SandboxPlan, StagePlan
+    from sandkeeper_guest.launcher.plan import GuestPlan, IdRanges, Ids, MachinePlan, NamespacePlan, StagePlan
 
 _PATIENCE = 60
 # A launch waits in one of the provider's few threads, which stops and destroys need too. It is tried again.
@@ -42,6 +43,54 @@ ROOT_CAPABILITIES = {
     "NET_BIND_SERVICE": 10,
     "SYS_CHROOT": 18,
 }
+
+
+@dataclass(frozen=True)
+class Fork:
+    """A process that follows the plan for a machine, and then waits to become its guest. Methods block."""
+
+    process: Process | None
+    """None if it failed at once."""
+    launch: Launch
+    _launcher_pid: int
+    _socket: socket.socket
+
+    def confirm_step(self) -> bool:
+        """Wait for its namespaces, and at the next call for its mounts. If False, its output says why."""
+        try:
+            outcome = self._socket.recv(1)
+        except ConnectionError:
+            return False
+        except TimeoutError:
+            raise OSError(errno.EAGAIN, "the launcher's fork did not answer") from None
+        if outcome == exchange.NO_ROOM:
+            raise OSError(errno.EAGAIN, "it has no room for more processes or namespaces")
+        return outcome == exchange.DONE
+
+    def is_waiting(self) -> bool:
+        """Whether it lives, and so does the launcher that is to note its exit code."""
+        return self.process is not None and self.process.is_running(parent=self._launcher_pid)
+
+    def become_guest(self, launch: Launch) -> None:
+        """`launch` may have another label, other arguments, and any limits with the same `max_tasks`."""
+        size = launch.limits.tmpfs_bytes
+        plan: GuestPlan = {
+            "label": launch.label,
+            "resized": dict.fromkeys(layout.IN_MEMORY, size)
+            if size != self.launch.limits.tmpfs_bytes
+            else {},
+            "guest_id": _guest_id(launch),
+            "capabilities": list(ROOT_CAPABILITIES.values()) if launch.ids.many else [],
+            "max_file_bytes": launch.max_file_bytes,
+            "seccomp": launch.seccomp,
+            "arguments": list(launch.arguments),
+        }
+        exchange.send_plan(self._socket, plan)
+        self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """If it is not a guest yet, it ends. So it does when the server dies."""
+        self._socket.close()
 
 
 class Forks:
@@ -62,13 +111,19 @@ class Forks:
         """Whether root in a sandbox can change the host's tools, as it sees them. Known after a start."""
 
     def start(self, launch: Launch, record: Callable[[Started], None]) -> None:
+        with closing(self.fork(launch, record)) as fork:
+            fork.become_guest(launch)
+            fork.confirm_step()
+
+    def fork(self, launch: Launch, record: Callable[[Started], None] = lambda _: None) -> Fork:
+        """The first half of `start`. The caller closes the result."""
         ours, theirs = socket.socketpair()
-        with ours:
+        try:
             with theirs:
                 # Version 2 has no references, so equal plans are equal bytes.
                 request = marshal.dumps(self._namespace_plan(launch), 2)  # type: ignore[arg-type]
                 self._send(request, [theirs.fileno(), launch.listener, launch.output, launch.status])
-            plan = marshal.dumps(self._plan(launch))  # type: ignore[arg-type]
+            plan = self._machine_plan(launch)
             ours.settimeout(_ANSWER_PATIENCE)
             try:
                 parent, child = ours.recv(64).split()
@@ -77,10 +132,13 @@ class Forks:
                 raise OSError(errno.EAGAIN, "the launcher did not answer") from None
             if parent == b"error":
                 raise OSError(int(child), os.strerror(int(child)))
-            record(Started(Process.find(int(child), parent=int(parent))))
-            ours.settimeout(_PATIENCE)
-            with suppress(ConnectionError):  # The fork has ended, and its output says why.
-                ours.sendall(plan)
+            process = Process.find(int(child), parent=int(parent))
+            record(Started(process))
+            exchange.send_plan(ours, plan)
+        except BaseException:
+            ours.close()
+            raise
+        return Fork(process, launch, int(parent), ours)
 
     def close(self) -> None:
         with self._lock:
@@ -163,8 +221,8 @@ class Forks:
             )
         return {"uids": uids, "gids": gids, "hostname": HOSTNAME, "max_tasks": launch.max_tasks}
 
-    def _plan(self, launch: Launch) -> SandboxPlan:
-        ids, (root, user) = launch.ids, self._owners(launch.ids)
+    def _machine_plan(self, launch: Launch) -> MachinePlan:
+        root, user = self._owners(launch.ids)
         return {
             "label": launch.label,
             "cgroups": list(map(str, launch.cgroup.entrances)),
@@ -173,12 +231,6 @@ class Forks:
             "shares": list(launch.sharing.shares),
             "user": launch.sharing.user,
             "privileged": self._is_root,
-            "guest_id": _guest_id(launch),
-            "capabilities": list(ROOT_CAPABILITIES.values()) if ids.many else [],
-            "max_file_bytes": launch.max_file_bytes,
-            "seccomp": launch.seccomp,
-            "listener": launch.listener,
-            "arguments": list(launch.arguments),
         }
 
     def _owners(self, ids: IdMap) -> tuple[Ids, Ids]:

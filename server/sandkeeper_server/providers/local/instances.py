@@ -7,10 +7,9 @@ Once those and the cgroup are gone, it moves to the sandbox's directory. A sandb
 import asyncio
 import json
 import os
-import socket
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,13 +20,14 @@ from sandkeeper_server.providers.contract import Instance, InstanceInfo
 from sandkeeper_server.providers.guest_bundle import remove_bundles
 from sandkeeper_server.providers.id_map import IdMap
 from sandkeeper_server.providers.images.store import Image
-from sandkeeper_server.providers.local import guest_options
+from sandkeeper_server.providers.local import guest_files, guest_options
 from sandkeeper_server.providers.local.cgroups import Cgroup
 from sandkeeper_server.providers.local.host import Host
-from sandkeeper_server.providers.local.launch import Launch, Sharing, Started
+from sandkeeper_server.providers.local.launch import Launch, Sharing, Started, lower_directories
 from sandkeeper_server.providers.local.limits import Limits
 from sandkeeper_server.providers.local.pause import paused
-from sandkeeper_server.providers.local.processes import Process, with_argument
+from sandkeeper_server.providers.local.pooled_guests import PooledGuest
+from sandkeeper_server.providers.local.processes import Process, end_all_with_argument
 from sandkeeper_server.providers.local.storage import RootFiles
 from sandkeeper_server.providers.local.sudo import PackedPython
 from sandkeeper_server.providers.local.threads import Threads
@@ -83,10 +83,10 @@ class Instances:
                 self._adopt(record)
             else:
                 path.unlink()
-        self._packed_python = PackedPython(host.bundle.parent)
+        self.packed_python = PackedPython(host.bundle.parent)
         in_use = {
             host.bundle.name,
-            self._packed_python.name,
+            self.packed_python.name,
             *(record.bundle for record in self.records.values()),
         }
         remove_bundles(host.bundle.parent, keep=in_use)
@@ -123,12 +123,12 @@ class Instances:
         sharing: Sharing,
         *,
         sudo: bool,
+        pooled: PooledGuest | None,
     ) -> InstanceInfo:
         """It blocks. The guest accepts connections from now on, though it answers only once it is up."""
         uid = instance.sandbox_uid
-        sandbox = self._sandbox(uid)
-        cgroup = self._host.cgroup_for(instance.instance_id)
-        runtime = self._packed_python.directory() if image and sudo else None
+        cgroup = pooled.cgroup if pooled else self._host.cgroup_for(instance.instance_id)
+        runtime = self.packed_python.directory() if image and sudo else None
         record = Record(
             instance,
             cgroup,
@@ -140,44 +140,37 @@ class Instances:
             options = guest_options.for_image(image, has_users=ids.many, sudo=sudo)
         else:
             options = guest_options.for_host_tools(self._host.view, limits, has_users=ids.many)
-        with ExitStack() as stack:
-            journal = stack.enter_context(open(self._running / uid, "wb", buffering=0))
-            journal.write(_RECORD.dump_json(record) + b"\n")
-            self.records[uid] = record
-            record.cgroup.create(limits)
-            for name in ("socket", "output", "status"):
-                (sandbox / name).unlink(missing_ok=True)
-            output, status = (
-                stack.enter_context(open(sandbox / name, "ab", buffering=0)).fileno()
-                for name in ("output", "status")
-            )
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            with _short_path(sandbox / "socket") as path:
-                listener.bind(path)
-            listener.listen()
+        with open(self._running / uid, "wb", buffering=0) as journal:
 
             def note(started: Started) -> None:
                 if started.monitor:
                     self._children[uid] = started.monitor
                 monitor = Process.find(started.monitor.pid) if started.monitor else None
-                self.records[uid] = replace(record, monitor=monitor, guest=started.guest)
-                journal.write(_RECORD.dump_json(self.records[uid]) + b"\n")
+                noted = replace(record, monitor=monitor, guest=started.guest)
+                self.records[uid] = noted
+                journal.write(_RECORD.dump_json(noted) + b"\n")
 
-            launch = Launch(
-                label=record.label,
-                arguments=["--listen-fd", str(listener.fileno()), *options],
-                root=root,
-                image_layers=[str(layer) for layer in reversed(image.layers)] if image else None,
-                ids=ids,
-                limits=limits,
-                cgroup=cgroup,
-                listener=listener.fileno(),
-                output=output,
-                status=status,
-                runtime=runtime,
-                sharing=sharing,
-            )
-            self._host.launcher.start(launch, note)
+            if pooled:
+                note(Started(pooled.process))
+                pooled.hand_over(record.label, options, limits)
+            else:
+                note(Started(None))
+                cgroup.create(limits)
+                with guest_files.made_in(self._sandbox(uid)) as descriptors:
+                    layers = lower_directories(image)
+                    launch = Launch(
+                        record.label,
+                        options,
+                        root,
+                        layers,
+                        ids,
+                        limits,
+                        cgroup,
+                        *descriptors,
+                        runtime,
+                        sharing,
+                    )
+                    self._host.launcher.start(launch, note)
         guest = self.records[uid].guest
         return InstanceInfo(instance, running=guest is not None, pid=guest.pid if guest else None)
 
@@ -189,7 +182,7 @@ class Instances:
     async def connect(self, instance: Instance) -> ByteStream:
         if not self.record_of(instance):
             raise ConnectionRefusedError("the instance is not running")
-        with _short_path(self._sandbox(instance.sandbox_uid) / "socket") as path:
+        with guest_files.socket_path(self._sandbox(instance.sandbox_uid)) as path:
             return await SocketStream.connect(path)
 
     async def describe(self, instance: Instance) -> InstanceInfo:
@@ -309,21 +302,4 @@ def _read_record(path: Path) -> Record | None:
 
 def _end_unrecorded(record: Record) -> None:
     """End a launch that broke off before its processes were written down. No command has run in it."""
-    # A process has no arguments in the midst of an exec, so one scan that finds none proves little.
-    empty_scans = 0
-    while empty_scans < 2:
-        found = with_argument(record.label)
-        empty_scans = 0 if found else empty_scans + 1
-        for process in found:
-            process.kill()
-            process.wait(_EXIT_SECONDS)
-
-
-@contextmanager
-def _short_path(path: Path) -> Iterator[str]:
-    """A socket's path may have only 108 bytes, and the data directory can lie anywhere."""
-    directory = os.open(path.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{directory}/{path.name}"
-    finally:
-        os.close(directory)
+    end_all_with_argument(record.label, _EXIT_SECONDS)

@@ -19,6 +19,7 @@ from sandkeeper_server.spec import ProviderVolume
 
 if TYPE_CHECKING:
     from sandkeeper_guest.launcher.plan import Share
+    from sandkeeper_server.providers.images.store import Image
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Launch:
     label: str
     """An argument of each process of the launch. Python ignores it; `ps` shows it."""
     arguments: Sequence[str]
-    """The guest's own."""
+    """The guest's own, but for its listening socket, which the launcher adds."""
     root: RootFiles
     image_layers: Sequence[str] | None
     """Topmost first. None for a sandbox that uses the host's tools."""
@@ -91,6 +92,11 @@ class Launcher(Protocol):
 
     def close(self) -> None:
         """Sandboxes go on."""
+
+
+def lower_directories(image: Image | None) -> list[str] | None:
+    """For `Launch.image_layers`."""
+    return [str(layer) for layer in reversed(image.layers)] if image else None
 
 
 def counts_processes_by_namespace() -> bool:

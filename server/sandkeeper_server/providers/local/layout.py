@@ -20,6 +20,9 @@ from sandkeeper_server.providers.local.view import RUNTIME, SPECIAL, WORKSPACE, 
 if TYPE_CHECKING:
     from sandkeeper_guest.launcher.plan import Entry, Ids, Mount, MountKind, RootPlan
 
+IN_MEMORY = ("/dev/shm", "/run")
+"""The mounts whose size follows the memory limit."""
+
 _SHARED = 0o1777
 _APT_SETTINGS = "/etc/apt/apt.conf.d"
 # What `lscpu`, browsers and language runtimes read to learn about processors and memory.
@@ -97,12 +100,10 @@ def furniture(root: Ids, user: Ids) -> dict[str, Entry]:
 
 def mounts(launch: Launch, view: View) -> list[Mount]:
     """What is mounted on the root, in order."""
-    memory = launch.limits.tmpfs_bytes
     steps = [
         _step("proc", "/proc"),
         _step("dev", "/dev"),
-        _step("tmpfs", "/dev/shm", size=memory, mode=_SHARED),
-        _step("tmpfs", "/run", size=memory, mode=_SHARED),
+        *(_step("tmpfs", path, size=launch.limits.tmpfs_bytes, mode=_SHARED) for path in IN_MEMORY),
         _step("directory", "/run/lock", mode=_SHARED),
         _step("tmpfs", "/sys"),
         _step("bind", RUNTIME, source=launch.runtime) if launch.runtime else _step("tmpfs", RUNTIME),

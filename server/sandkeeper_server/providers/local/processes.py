@@ -48,10 +48,12 @@ class Process:
             return None
         return cls(pid, int(status[_START_TIME]), boot_id())
 
-    def is_running(self) -> bool:
+    def is_running(self, *, parent: int | None = None) -> bool:
         """False from the moment it begins to exit, which is before its sockets close."""
         status = self._status()
-        return status is not None and status[_STATE] != b"Z" and not int(status[_FLAGS]) & _PF_EXITING
+        if status is None or parent not in (None, int(status[_PARENT])):
+            return False
+        return status[_STATE] != b"Z" and not int(status[_FLAGS]) & _PF_EXITING
 
     def exists(self) -> bool:
         """True until its parent has reaped it."""
@@ -119,6 +121,18 @@ class Process:
             yield handle if self._status() else None
         finally:
             os.close(handle)
+
+
+def end_all_with_argument(argument: str, patience: float) -> None:
+    """It blocks, for at most `patience` seconds for each."""
+    # A process has no arguments in the midst of an exec, so one scan that finds none proves little.
+    empty_scans = 0
+    while empty_scans < 2:
+        found = with_argument(argument)
+        empty_scans = 0 if found else empty_scans + 1
+        for process in found:
+            process.kill()
+            process.wait(patience)
 
 
 def with_argument(argument: str) -> list[Process]:

@@ -14,6 +14,7 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.link.stream import ByteStream
+from sandkeeper_server.observability import metrics
 from sandkeeper_server.providers.contract import (
     Capabilities,
     Instance,
@@ -34,6 +35,8 @@ from sandkeeper_server.providers.local.image_stores import ImageStores
 from sandkeeper_server.providers.local.instances import Instances
 from sandkeeper_server.providers.local.launch import counts_processes_by_namespace
 from sandkeeper_server.providers.local.limits import Limits
+from sandkeeper_server.providers.local.pool import Pool
+from sandkeeper_server.providers.local.pooled_guests import Kind, PooledGuest, PooledGuests
 from sandkeeper_server.providers.local.settings import LEAST, LocalSettings
 from sandkeeper_server.providers.local.shares import Shares
 from sandkeeper_server.providers.local.storage import Origin, RootFiles
@@ -41,7 +44,7 @@ from sandkeeper_server.providers.local.threads import Threads
 from sandkeeper_server.providers.local.trees import Trees
 from sandkeeper_server.providers.local.volumes import VolumeFiles, VolumeGuard
 from sandkeeper_server.providers.volume_gate import VolumeGate
-from sandkeeper_server.spec import SandboxSpec
+from sandkeeper_server.spec import Resources, SandboxSpec
 from sandkeeper_server.tasks import OwnedTasks
 
 T = TypeVar("T")
@@ -87,7 +90,7 @@ class LocalProvider(SandboxProvider):
         self._storage = host.storage
         self._threads = Threads()
         self._tasks = OwnedTasks()
-        self._trees = Trees(host.tree_commands, self._threads, self._tasks)
+        self._trees = Trees(host.tree_commands, self._threads)
         self._instances = Instances(host, self._threads)
         self._volumes = VolumeFiles(host.storage, host.deployment, host.ids.one)
         self._volume_guard = VolumeGuard(self._volumes, self._instances, self._trees, self._threads)
@@ -103,6 +106,23 @@ class LocalProvider(SandboxProvider):
             self._volume_guard,
         )
         self._images = ImageStores(settings, host, self._threads, clock)
+        default_limits = Limits.of(Resources(), settings, host.launcher.supervisors)
+        self._pooled_guests = PooledGuests(
+            host,
+            self._images,
+            self._instances.packed_python,
+            default_limits,
+            self._disk.require_room,
+            self._threads,
+            self._trees,
+            self._instances.unmounts,
+        )
+        self._pool = Pool(
+            0 if isinstance(host.launcher, Bubblewrap) else settings.local_pool,
+            self._kind_with(default_limits),
+            self._pooled_guests,
+            clock,
+        )
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._is_tended = False
 
@@ -141,48 +161,93 @@ class LocalProvider(SandboxProvider):
 
     async def start(self, request: StartRequest, deadline: Deadline) -> InstanceInfo:
         uid = request.instance.sandbox_uid
-        return await self._perform(
-            deadline, "create", lambda: self._start(request, deadline), files=uid, instance=uid
-        )
+        with self._pool.standing_back():
+            try:
+                return await self._perform(
+                    deadline, "create", lambda: self._start(request, deadline), files=uid, instance=uid
+                )
+            except ProviderError as error:
+                if error.reason in (Reason.CAPACITY, Reason.DISK_FULL):
+                    self._pool.give_way()
+                raise
 
     async def _start(self, request: StartRequest, deadline: Deadline) -> InstanceInfo:
         instance, uid = request.instance, request.instance.sandbox_uid
-        limits = Limits.of(request.spec.resources, self._settings, self.host.launcher.supervisors)
-        in_thread = self._threads.run
-        has_files, is_repeat = await in_thread(
+        has_files, is_repeat = await self._threads.run(
             lambda: (self._storage.sandbox(uid).exists(), self._instances.is_latest(instance))
         )
         if is_repeat:
             return await self._instances.describe(instance)
         await self._volume_gate.admit(request)
         await self._instances.end(uid)
-        if request.resume:
-            await self._instances.unmounts.done(uid)
-            root = await in_thread(self._storage.root, uid)
-        else:
-            if has_files:
-                # A restore should not take longer for all that it throws away.
-                await in_thread(self._discard, self._storage.discard_sandbox, uid)
-                self._empty_trash_later(uid)
-            origin = Origin(many_ids=self.has_users(request.spec))
-            if request.spec.image and not request.snapshot:
-                image = await (await self._images_for(request.spec)).pull(request.spec.image, deadline)
-                origin = replace(origin, image=image.digest)
-            root = await self._make_files(uid, request.snapshot, origin)
+        if has_files and not request.resume:
+            # A restore should not take longer for all that it throws away.
+            await self._threads.run(self._discard, self._storage.discard_sandbox, uid)
+            self._empty_trash_later(uid)
+        limits = Limits.of(request.spec.resources, self._settings, self.host.launcher.supervisors)
         try:
-            info = await in_thread(
-                self._launch, request, root, limits, time.monotonic() + deadline.remaining()
-            )
+            info = await (self._wake if request.resume else self._start_afresh)(request, limits, deadline)
         except OSError:
             await self._instances.undo_launch(uid)
             raise
         self._volume_guard.watch(request.written_volumes.values())
-        is_copy = request.snapshot and not root.layers
-        if not request.resume and not is_copy:
+        if not request.resume and not self._is_copy(request):
             self._disk.began_empty(instance)
         return info
 
-    def _launch(self, request: StartRequest, root: RootFiles, limits: Limits, until: float) -> InstanceInfo:
+    async def _wake(self, request: StartRequest, limits: Limits, deadline: Deadline) -> InstanceInfo:
+        uid = request.instance.sandbox_uid
+        await self._instances.unmounts.done(uid)
+        until = _on_monotonic_clock(deadline)
+        return await self._threads.run(lambda: self._launch(request, self._storage.root(uid), limits, until))
+
+    async def _start_afresh(self, request: StartRequest, limits: Limits, deadline: Deadline) -> InstanceInfo:
+        origin = Origin(many_ids=self.has_users(request.spec))
+        if request.spec.image and not request.snapshot:
+            image = await (await self._images_for(request.spec)).pull(request.spec.image, deadline)
+            origin = replace(origin, image=image.digest)
+        until = _on_monotonic_clock(deadline)
+
+        def launch_in_place(pooled: PooledGuest | None) -> InstanceInfo:
+            self._begin_files(request, origin, pooled)
+            uid = request.instance.sandbox_uid
+            root = self._storage.root(uid) if pooled else self._storage.finish_in_place(uid)
+            return self._launch(request, root, limits, until, pooled)
+
+        if self._is_copy(request):
+            root = await self._copy_snapshot(request, origin)
+            return await self._threads.run(self._launch, request, root, limits, until)
+        if request.spec.mounts or not self._pool.size:
+            return await self._threads.run(launch_in_place, None)
+        kind = self._kind_with(limits)
+        if origin.image or request.snapshot:
+            kind = Kind(
+                request.tenant, origin.image, request.snapshot, bool(request.spec.sudo), kind.processes
+            )
+        with self._pool.offer(kind) as offered:
+            info = await self._threads.run(
+                lambda: launch_in_place(
+                    offered if offered and self._pooled_guests.is_fresh(offered) else None
+                )
+            )
+        metrics.count_pool_request(is_hit=offered is not None and offered.is_handed_over)
+        return info
+
+    def _kind_with(self, limits: Limits) -> Kind:
+        """Of a sandbox that has only the host's tools."""
+        return Kind(processes=None if "pids" in self.host.cgroups.group.directories else limits.processes)
+
+    def _is_copy(self, request: StartRequest) -> bool:
+        return bool(request.snapshot) and not self.capabilities.copy_on_write_forks
+
+    def _launch(
+        self,
+        request: StartRequest,
+        root: RootFiles,
+        limits: Limits,
+        until: float,
+        pooled: PooledGuest | None = None,
+    ) -> InstanceInfo:
         instance, origin, image = request.instance, root.origin, None
         ids = self._shares.ids_for(request.spec, origin)
         if origin.image:
@@ -191,7 +256,7 @@ class LocalProvider(SandboxProvider):
             image = self._images.of(ids).get(origin.image)
         sharing = self._shares.plan(request, image, until)
         info = self._instances.launch(
-            instance, root, image, limits, ids, sharing, sudo=bool(request.spec.sudo)
+            instance, root, image, limits, ids, sharing, sudo=bool(request.spec.sudo), pooled=pooled
         )
         if ids.many and not origin.many_ids:
             self._storage.set_origin(instance.sandbox_uid, replace(origin, many_ids=True))
@@ -201,20 +266,22 @@ class LocalProvider(SandboxProvider):
         discard(uid)
         self._images.release(uid)
 
-    async def _make_files(self, uid: str, snapshot_uid: str | None, origin: Origin) -> RootFiles:
-        def begin() -> RootFiles | tuple[Path, ...]:
-            self._disk.require_room()
-            layers = self._storage.begin(uid, snapshot_uid, origin)
-            self._images.hold(uid, self._storage.origin(uid))
-            must_copy = layers and not self.capabilities.copy_on_write_forks
-            return layers if must_copy else self._storage.finish_in_place(uid)
+    def _begin_files(
+        self, request: StartRequest, origin: Origin, pooled: PooledGuest | None = None
+    ) -> tuple[Path, ...]:
+        """It blocks. Returns the snapshot's layers."""
+        uid = request.instance.sandbox_uid
+        self._disk.require_room()
+        layers = self._storage.begin(uid, request.snapshot, origin, pooled.directory if pooled else None)
+        self._images.hold(uid, self._storage.origin(uid))
+        return layers
 
-        begun = await self._threads.run(begin)
-        if isinstance(begun, RootFiles):
-            return begun
+    async def _copy_snapshot(self, request: StartRequest, origin: Origin) -> RootFiles:
+        uid = request.instance.sandbox_uid
+        layers = await self._threads.run(self._begin_files, request, origin)
         try:
             is_layered = (await self._threads.run(self._storage.origin, uid)).is_layered
-            copy, _ = await self._copy(begun, uid, over_others=is_layered)
+            copy, _ = await self._copy(layers, uid, over_others=is_layered)
             await self._trees.flush(copy)
             return await self._threads.run(self._storage.finish_with_copy, uid, copy)
         finally:
@@ -293,6 +360,7 @@ class LocalProvider(SandboxProvider):
     async def delete_snapshot(self, snapshot_uid: str, reference: str | None, deadline: Deadline) -> None:
         async def delete() -> None:
             await self._threads.run(self._discard, self._storage.discard_snapshot, snapshot_uid)
+            await self._pool.forget_snapshot(snapshot_uid)
             await self._trees.remove(self._storage.trash(snapshot_uid))
 
         await self._perform(deadline, "snapshot", delete, files=snapshot_uid)
@@ -347,6 +415,8 @@ class LocalProvider(SandboxProvider):
 
     async def close(self) -> None:
         await self._tasks.close()
+        await self._pool.close()
+        await self._trees.close()
         await self._images.close()
         await self._threads.run(self.host.launcher.close)
         self._instances.unmounts.close()
@@ -394,6 +464,7 @@ class LocalProvider(SandboxProvider):
             self._tasks.spawn(self._disk.run(), "local disk guard")
             self._tasks.spawn(self._sweep(), "local sweep")
             self._images.keep_tidy()
+            self._pool.begin()
 
     async def _sweep(self) -> None:
         for name in await self._threads.run(self._storage.sweep):
@@ -406,3 +477,8 @@ class LocalProvider(SandboxProvider):
                     await self._trees.remove(self._storage.trash(name))
 
         self._tasks.spawn(empty(), "local trash")
+
+
+def _on_monotonic_clock(deadline: Deadline) -> float:
+    """For a thread, which cannot ask the event loop for the time."""
+    return time.monotonic() + deadline.remaining()

@@ -39,6 +39,8 @@ class LocalSettings(ImageSettings):
     """The first of the 65,536 host ids that sandboxes get. Unset, a free or granted range is picked."""
     local_launcher: Literal["auto", "bubblewrap"] = "auto"
     """With "bubblewrap", each guest is a new program, not a fork: slower, and with no root or images."""
+    local_pool: int = Field(default=2, ge=0, le=64)
+    """Guests to keep launched for the default machine, and for each image and snapshot in recent use."""
     local_bubblewrap: str = "bwrap"
     """The bubblewrap program, version 0.8 or later, for hosts that let nothing else make namespaces."""
     local_tool_directories: list[Path] = Field(default=list(map(Path, _SYSTEM_DIRECTORIES)))

@@ -7,6 +7,7 @@
                            with one id
     */*/base               a link to the layer that a sandbox, a layer or a snapshot stands on
     layers/ID/users/       an empty file for each of those that may stand on it
+    pool/NAME/sandbox      a pooled guest's, until it becomes sandboxes/UID; it holds no layer
     trash/NAME/            drafts and discarded trees, by the sandbox or snapshot they came from
 
 A user is noted before its link is made, and a layer goes when no noted user still links to it. A tree enters
@@ -56,7 +57,7 @@ class Storage:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self._references = threading.Lock()
-        for name in ("sandboxes", "layers", "snapshots", "trash"):
+        for name in ("sandboxes", "layers", "snapshots", "pool", "trash"):
             (directory / name).mkdir(exist_ok=True)
 
     @property
@@ -66,6 +67,10 @@ class Storage:
 
     def sandbox(self, uid: str) -> Path:
         return self.directory / "sandboxes" / uid
+
+    @property
+    def pool(self) -> Path:
+        return self.directory / "pool"
 
     def trash(self, name: str) -> Path:
         return self.directory / "trash" / name
@@ -82,18 +87,28 @@ class Storage:
             raise ProviderError(Reason.FILES_LOST, "the sandbox's files are not in the data directory")
         return root
 
-    def begin(self, uid: str, snapshot_uid: str | None, origin: Origin) -> tuple[Path, ...]:
-        """Make a sandbox's directory, without files. Returns the snapshot's layers, which it now holds.
+    def snapshot_under(self, top: Path, snapshot_uid: str) -> RootFiles:
+        """What a fork with these files of its own would have. Nothing keeps the layers from going."""
+        with self._references:
+            layer = self._layer_of(snapshot_uid)
+            return RootFiles(top, (layer / "files", *self._layers_under(layer)), _origin_of(layer))
 
-        With a snapshot, the origin is the snapshot's.
+    def begin(
+        self, uid: str, snapshot_uid: str | None, origin: Origin, pooled: Path | None = None
+    ) -> tuple[Path, ...]:
+        """Make a sandbox's directory. Returns the snapshot's layers, which it now holds.
+
+        It has no files, unless it is a `pooled` guest's. With a snapshot, the origin is the snapshot's.
         """
-        self.sandbox(uid).mkdir()
+        if pooled:
+            pooled.rename(self.sandbox(uid))
+        else:
+            self.sandbox(uid).mkdir()
         if snapshot_uid is None:
             self.set_origin(uid, origin)
             return ()
         with self._references:
-            if not (layer := self._base(self._snapshot(snapshot_uid))):
-                raise ProviderError(Reason.SNAPSHOT_NOT_FOUND, "the snapshot is not in the data directory")
+            layer = self._layer_of(snapshot_uid)
             self._hold(self.sandbox(uid), layer)
         self.set_origin(uid, _origin_of(layer))
         return self._layers_under(self.sandbox(uid))
@@ -149,6 +164,11 @@ class Storage:
 
     def _snapshot(self, snapshot_uid: str) -> Path:
         return self.directory / "snapshots" / snapshot_uid
+
+    def _layer_of(self, snapshot_uid: str) -> Path:
+        if layer := self._base(self._snapshot(snapshot_uid)):
+            return layer
+        raise ProviderError(Reason.SNAPSHOT_NOT_FOUND, "the snapshot is not in the data directory")
 
     def _base(self, user: Path) -> Path | None:
         try:

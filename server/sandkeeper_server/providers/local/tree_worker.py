@@ -2,7 +2,8 @@
 
     tree_worker.py IDS merge MARKS TARGET LAYER...     one layer that does what these do, topmost first
     tree_worker.py IDS flatten MARKS TARGET LAYER...   the same, for layers with nothing beneath them
-    tree_worker.py IDS copies                          either of those for each message on its input
+    tree_worker.py IDS trim TREE                       removes it if it is small, and prints 1 if it did
+    tree_worker.py IDS serve                           one of those three for each message on its input
     tree_worker.py IDS measure TREE...                 prints the bytes of each, or -1 if too deep to tell
     tree_worker.py IDS held PID...                     prints the bytes of deleted files open in each sandbox
     tree_worker.py IDS remove TREE
@@ -21,6 +22,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import islice
 
 from sandkeeper_guest.launcher import user_namespace
 from sandkeeper_guest.protocol import limits
@@ -37,6 +39,8 @@ _REMOVE = 'rm -rf -- "$1" 2>/dev/null || { chmod -R u+rwX -- "$1"; rm -rf -- "$1
 _MAX_MESSAGE_BYTES = 1 << 16
 # A finished copy leaves a descriptor open for each layer, and a few more.
 _MAX_LEFT_OPEN = 128
+# `trim` ends within milliseconds, and holds few descriptors.
+_SMALL_ENTRIES, _SMALL_BYTES, _SMALL_DEPTH = 400, 32 << 20, 16
 _LISTABLE = stat.S_IRUSR | stat.S_IXUSR
 
 
@@ -160,6 +164,44 @@ def _held_on(disk_blocks: int) -> int:
                         if process == "1":
                             spools.add((info.st_dev, info.st_ino))
     return sum(sizes.values()) - min(sum(sizes[spool] for spool in spools), limits.UNCOUNTED_SPOOL_BYTES)
+
+
+def trim(top: str) -> bool:
+    """Remove a small tree that nothing is changing. Of any other, or one that resists, only a part goes."""
+    entries, size = 0, 0
+
+    def remove_directory(name: str, parent: int | None, depth: int) -> None:
+        nonlocal entries, size
+        try:
+            return os.rmdir(name, dir_fd=parent)  # Most are empty, and some of those cannot be opened.
+        except OSError as error:
+            if error.errno != errno.ENOTEMPTY or depth > _SMALL_DEPTH:
+                raise
+        directory = os.open(name, _DIRECTORY, dir_fd=parent)
+        try:
+            if os.geteuid():
+                os.chmod(directory, stat.S_IRWXU)
+            with os.scandir(directory) as listing:
+                found = list(islice(listing, _SMALL_ENTRIES + 1))
+            entries += len(found)
+            for entry in found:
+                if entry.is_file(follow_symlinks=False):
+                    size += entry.stat(follow_symlinks=False).st_blocks * 512
+                if entries > _SMALL_ENTRIES or size > _SMALL_BYTES:
+                    raise OSError(errno.E2BIG, "the tree is not small")
+                if entry.is_dir(follow_symlinks=False):
+                    remove_directory(entry.name, directory, depth + 1)
+                else:
+                    os.unlink(entry.name, dir_fd=directory)
+        finally:
+            os.close(directory)
+        return os.rmdir(name, dir_fd=parent)
+
+    try:
+        remove_directory(top, None, 0)
+    except OSError:
+        return not os.path.lexists(top)
+    return True
 
 
 class _Merged:
@@ -363,8 +405,13 @@ def _copy_special(name: str, directory: int, into: int, info: os.stat_result) ->
     os.utime(name, ns=(info.st_atime_ns, info.st_mtime_ns), dir_fd=into, follow_symlinks=False)
 
 
-def _copy_and_report(verb: str, marks: str, target: str, *layers: str) -> None:
-    os.write(1, b"%d\n" % copy(_Layers(marks, layers, verb == "merge"), target))
+def _perform_and_report(verb: str, *arguments: str) -> None:
+    if verb == "trim":
+        answer = int(trim(*arguments))
+    else:
+        marks, target, *layers = arguments
+        answer = copy(_Layers(marks, tuple(layers), verb == "merge"), target)
+    os.write(1, b"%d\n" % answer)
 
 
 def main(id_map: str, verb: str, *arguments: str) -> None:
@@ -374,11 +421,11 @@ def main(id_map: str, verb: str, *arguments: str) -> None:
     try:
         if id_map:
             user_namespace.become_root(id_map)
-        if verb in ("merge", "flatten"):
-            _copy_and_report(verb, *arguments)
-        elif verb == "copies":
+        if verb in ("merge", "flatten", "trim"):
+            _perform_and_report(verb, *arguments)
+        elif verb == "serve":
             while message := os.read(0, _MAX_MESSAGE_BYTES):
-                _copy_and_report(*os.fsdecode(message).split("\0"))
+                _perform_and_report(*os.fsdecode(message).split("\0"))
                 os.closerange(3, _MAX_LEFT_OPEN)
         elif verb == "remove":
             os.execv("/bin/sh", ["sh", "-c", _REMOVE, "sh", *arguments])

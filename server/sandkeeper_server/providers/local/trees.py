@@ -1,4 +1,7 @@
-"""Copies, measures and removes sandboxes' trees, in child processes that end with their caller's deadline."""
+"""Copies, measures and removes sandboxes' trees, in child processes that end with their caller's deadline.
+
+Only a small tree is removed in the server itself, which takes less time than starting a process.
+"""
 
 import asyncio
 import errno
@@ -15,6 +18,7 @@ from pathlib import Path
 
 from sandkeeper_guest.runtime import libc
 from sandkeeper_server.providers.id_map import IdMap
+from sandkeeper_server.providers.local import tree_worker
 from sandkeeper_server.providers.local.processes import Process
 from sandkeeper_server.providers.local.threads import Threads, outlast_cancellation
 from sandkeeper_server.tasks import OwnedTasks
@@ -23,7 +27,7 @@ _WORKER = (sys.executable, "-P", str(Path(__file__).with_name("tree_worker.py"))
 _AS_OWNER = ("--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--dev-bind", "/", "/", "--")
 _AT_ONCE = 8
 _LINGER_SECONDS = 5
-"""How long a worker waits for another copy. A small one takes far less time than starting Python does."""
+"""How long a worker waits for another job. A small one takes far less time than starting Python does."""
 
 Command = Sequence[str | Path]
 
@@ -49,8 +53,8 @@ class TreeCommands:
         return self.worker("remove", tree)
 
 
-class _Copier:
-    """A worker that makes one copy after another, until one fails or it is ended."""
+class _Worker:
+    """A worker that does one job after another, until one fails or it is ended."""
 
     def __init__(self, command: Command) -> None:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -58,12 +62,12 @@ class _Copier:
             self._child = _spawn(command, theirs.fileno(), theirs.fileno(), subprocess.DEVNULL)
         self._channel.setblocking(False)
 
-    async def copy(self, *words: str | Path) -> int:
+    async def perform(self, *words: str | Path) -> int:
         loop = asyncio.get_running_loop()
         with suppress(ConnectionError):
             await loop.sock_sendall(self._channel, b"\0".join(map(os.fsencode, words)))
-            if size := await loop.sock_recv(self._channel, 64):
-                return int(size)
+            if answer := await loop.sock_recv(self._channel, 64):
+                return int(answer)
         raise _failure(await _exit_code(self._child) or errno.EIO)
 
     async def end(self) -> None:
@@ -72,9 +76,9 @@ class _Copier:
 
 
 class Trees:
-    def __init__(self, commands: TreeCommands, threads: Threads, tasks: OwnedTasks) -> None:
-        self._tasks = tasks
-        self._idle: dict[_Copier, asyncio.Event] = {}
+    def __init__(self, commands: TreeCommands, threads: Threads) -> None:
+        self._tasks = OwnedTasks()
+        self._idle: dict[_Worker, asyncio.Event] = {}
         """Each event says that the worker has been taken again."""
         self._commands = commands
         self._threads = threads
@@ -86,23 +90,26 @@ class Trees:
         marks = "trusted" if os.geteuid() == 0 else "user"
         verb = "merge" if over_others else "flatten"
         async with self._copying:
-            copiers: list[_Copier] = []
-            try:
-                if self._idle:
-                    copier, taken = self._idle.popitem()
-                    copiers.append(copier)
-                    taken.set()
-                else:
-                    await self._threads.run(lambda: copiers.append(_Copier(self._commands.worker("copies"))))
-                size = await copiers[0].copy(verb, marks, target, *layers)
-                self._linger(copiers.pop())
-                return size
-            finally:
-                if copiers:
-                    await copiers[0].end()
+            return await self._in_worker(verb, marks, target, *layers)
 
-    def _linger(self, copier: _Copier) -> None:
-        taken = self._idle[copier] = asyncio.Event()
+    async def _in_worker(self, *words: str | Path) -> int:
+        workers: list[_Worker] = []
+        try:
+            if self._idle:
+                worker, taken = self._idle.popitem()
+                workers.append(worker)
+                taken.set()
+            else:
+                await self._threads.run(lambda: workers.append(_Worker(self._commands.worker("serve"))))
+            answer = await workers[0].perform(*words)
+            self._linger(workers.pop())
+            return answer
+        finally:
+            if workers:
+                await workers[0].end()
+
+    def _linger(self, worker: _Worker) -> None:
+        taken = self._idle[worker] = asyncio.Event()
 
         async def end_unless_taken() -> None:
             try:
@@ -110,8 +117,8 @@ class Trees:
                     await asyncio.wait_for(taken.wait(), _LINGER_SECONDS)
             finally:
                 if not taken.is_set():
-                    del self._idle[copier]
-                    await copier.end()
+                    del self._idle[worker]
+                    await worker.end()
 
         self._tasks.spawn(end_unless_taken(), "idle tree worker")
 
@@ -132,12 +139,20 @@ class Trees:
 
     async def remove(self, tree: Path) -> None:
         """Nothing may be changing the tree."""
-        if not await self._threads.run(tree.exists):
+        if await self._threads.run(tree_worker.trim, str(tree)):
             return
         async with self._removing:
+            # The files of a subordinate id are closed to the server itself.
+            if os.geteuid() and self._commands.ids.many and await self._in_worker("trim", tree):
+                return
             code, output = await self._run(self._commands.remove(tree))
         if code:
             raise OSError(errno.EIO, f"cannot remove {tree}: {output[:200]!r}")
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        while self._idle:  # A task that is cancelled before it begins has not ended its worker.
+            await self._idle.popitem()[0].end()
 
     async def _sizes(self, command: Command) -> list[int]:
         async with self._measuring:

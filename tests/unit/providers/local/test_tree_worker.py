@@ -61,3 +61,28 @@ def test_merged_layers_show_the_same_files_over_their_base(changes):
     assert done.stderr == ""
     assert "./file" in layered
     assert layered == merged == flat
+
+
+def test_trimming_removes_a_small_tree_and_follows_no_link(tmp_path):
+    outside, tree = tmp_path / "outside", tmp_path / "tree"
+    (outside / "kept").mkdir(parents=True)
+    (tree / "a/b").mkdir(parents=True)
+    (tree / "a/b/file").write_text("text")
+    (tree / "a/link").symlink_to(outside)
+    (tree / "closed").mkdir(0)
+    os.mkfifo(tree / "pipe")
+    tree.chmod(0o555)
+
+    assert tree_worker.trim(str(tree))
+
+    assert (tree.exists(), (outside / "kept").exists()) == (False, True)
+    assert tree_worker.trim(str(tree))
+
+
+@pytest.mark.parametrize(
+    "script", ["seq 500 | xargs touch", "mkdir -p $(seq -s/ 40)", "fallocate -l 40M file"]
+)
+def test_trimming_leaves_a_large_tree_to_a_process(tmp_path, script):
+    subprocess.check_call(script, shell=True, cwd=tmp_path)
+
+    assert not tree_worker.trim(str(tmp_path))
