@@ -45,6 +45,10 @@ class Tree {
     if (!header.type || Object.keys(header.pax ?? {}).some((key) => key.startsWith("GNU.sparse."))) {
       throw refusal(header.name, "is sparse, or of an unknown type");
     }
+    // The library decodes names with loss, after which two files could become one.
+    if (`${header.name}${header.linkname}`.includes("\uFFFD")) {
+      throw refusal(header.name, "has a name that is not UTF-8, or holds U+FFFD; use downloadArchive");
+    }
     const mode = header.mode & 0o777;
     switch (header.type) {
       case "directory":

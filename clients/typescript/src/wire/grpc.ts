@@ -1,5 +1,6 @@
 // gRPC, which needs Node's HTTP/2.
 import { readFileSync } from "node:fs";
+import type { ClientHttp2Stream, ClientSessionRequestOptions, OutgoingHttpHeaders } from "node:http2";
 import { connect, isIPv4 } from "node:net";
 
 import type { Interceptor } from "@connectrpc/connect";
@@ -7,17 +8,52 @@ import { createGrpcTransport, Http2SessionManager } from "@connectrpc/connect-no
 
 import type { Channel } from "./connection.js";
 
+const CALL_HEADER = "sandkeeper-local-call";
+
+/**
+ * Destroys each call's HTTP/2 stream when the call ends. Connect only closes it, and Node keeps a closed stream until
+ * its data has been read. So a reader that left early would leak the stream, and keep the process from exiting.
+ */
+class Sessions extends Http2SessionManager {
+  readonly #signals = new Map<string, AbortSignal>();
+  #calls = 0;
+
+  /** Connect aborts a call's signal however the call ends. Only a header can bring it to `request`. */
+  readonly tag: Interceptor = (next) => (request) => {
+    const call = String(this.#calls++);
+    request.header.set(CALL_HEADER, call);
+    this.#signals.set(call, request.signal);
+    return next(request).finally(() => this.#signals.delete(call));
+  };
+
+  override async request(
+    method: string,
+    path: string,
+    tagged: OutgoingHttpHeaders,
+    options: Omit<ClientSessionRequestOptions, "signal">,
+  ): Promise<ClientHttp2Stream> {
+    const { [CALL_HEADER]: call, ...headers } = tagged;
+    const signal = this.#signals.get(String(call));
+    const stream = await super.request(method, path, headers, options);
+    // By then Connect has told the server why the stream ends.
+    const destroy = () => setImmediate(() => stream.destroy());
+    if (signal?.aborted) destroy();
+    else signal?.addEventListener("abort", destroy);
+    return stream;
+  }
+}
+
 export function grpcChannel(address: string, caFile: string | undefined, interceptors: Interceptor[]): Channel {
   const socketPath = /^unix:(?:\/\/)?(.+)/.exec(address)?.[1];
   const baseUrl = socketPath ? "http://localhost" : urlOf(address, Boolean(caFile));
-  const sessionManager = new Http2SessionManager(
+  const sessionManager = new Sessions(
     baseUrl,
     { pingIntervalMs: 30_000, pingTimeoutMs: 20_000 },
     socketPath ? { createConnection: () => connect(socketPath) } : { ca: caFile ? readFileSync(caFile) : undefined },
   );
   return {
     address: socketPath ? address : baseUrl,
-    transport: createGrpcTransport({ baseUrl, sessionManager, interceptors }),
+    transport: createGrpcTransport({ baseUrl, sessionManager, interceptors: [...interceptors, sessionManager.tag] }),
     close: () => sessionManager.abort(),
   };
 }

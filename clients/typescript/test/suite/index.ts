@@ -1,0 +1,4 @@
+import "./commands.js";
+import "./files.js";
+import "./sandboxes.js";
+import "./tools.js";
