@@ -7,37 +7,53 @@ from pathlib import Path
 from tests.benchmarks.latency import echo
 from tests.benchmarks.measuring import Figure, Row, interleaved, percent_of_a_core, running_server
 
-COUNT = 1000
+COUNT = 5000
+# With less memory than that count takes, the benchmark stops short, and its rows say at how many.
+SPARE_MEBIBYTES = 4096
+_STEP = 100
 BURST = 100
 # Two heartbeats of every sandbox, and a round of the reconciler.
 IDLE_SECONDS = 60
 
 
 def idle():
-    with running_server(idle_timeout=0) as crowded, running_server() as quiet, ThreadPoolExecutor(4) as pool:
+    with (
+        running_server(idle_timeout=0, max_running_sandboxes=COUNT) as crowded,
+        running_server() as quiet,
+        ThreadPoolExecutor(4) as pool,
+    ):
 
         def used_sandbox(_):
             box = crowded.create()
             echo(box)()
             return box
 
-        boxes = list(pool.map(used_sandbox, range(COUNT)))
+        boxes, available = [], _available_mebibytes()
+        while len(boxes) < COUNT and _available_mebibytes() > SPARE_MEBIBYTES + 10 * _STEP:
+            boxes += pool.map(used_sandbox, range(_STEP))
         pids = _family(crowded.process.pid, *(_parent(box.created.pid) for box in boxes))
         (cpu,) = percent_of_a_core(IDLE_SECONDS, pids)
-        memory = sum(map(pss_mebibytes, pids)) / COUNT
+        memory = sum(map(pss_mebibytes, pids)) / len(boxes)
+        with_kernel = (available - _available_mebibytes()) / len(boxes)
         among_many, alone = interleaved(50, echo(boxes[0]), echo(quiet.create()), batch=20)
         list(pool.map(lambda box: box.destroy(), boxes))
+    count = f"{len(boxes):,}"
+    print(f"Each of {count} idle sandboxes took {with_kernel:.2f} MiB of the host's available memory.")
     yield Row(
-        "PSS of each of 1,000 idle sandboxes",
+        f"PSS of each of {count} idle sandboxes",
         Figure(memory, unit="MiB"),
         "the target",
-        Figure(3.2, unit="MiB"),
+        Figure(3, unit="MiB"),
         1,
     )
     yield Row(
-        "CPU of 1,000 idle sandboxes", Figure(cpu, unit="% of a core"), "the target", Figure(5, unit="%"), 1
+        f"CPU of {count} idle sandboxes",
+        Figure(cpu, unit="% of a core"),
+        "5 % for each 1,000",
+        Figure(len(boxes) / 200, unit="%"),
+        1,
     )
-    yield Row("Exec among 1,000 sandboxes", among_many, "Exec with one", alone, 1.5)
+    yield Row(f"Exec among {count} sandboxes", among_many, "Exec with one", alone, 1.5)
 
 
 def burst():
@@ -66,6 +82,10 @@ def _family(*roots):
             for children in Path(f"/proc/{pid}/task").glob("*/children"):
                 waiting += map(int, children.read_text().split())
     return found
+
+
+def _available_mebibytes():
+    return int(re.search(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())[1]) / 1024
 
 
 def pss_mebibytes(pid):
