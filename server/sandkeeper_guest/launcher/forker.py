@@ -24,6 +24,8 @@ FORKS_EACH = 256
 
 # A spare is made only after the start before it, which needs the processors more.
 _QUIET_MILLISECONDS = 25
+# A guest copies each page on which it uses an object. Imported first, these lie together on fewer pages.
+_USED_BY_ALL = ("sandkeeper_guest.ops", "sandkeeper_guest.commands.ops", "sandkeeper_guest.commands.sessions")
 _SIGCHLD = 17
 _CLONE = {"x86_64": 56, "aarch64": 220}
 
@@ -38,7 +40,7 @@ def main() -> None:
 def _import_everything() -> None:
     """A guest cannot import later: where it would look, the sandbox's own files lie."""
     with open(stage.MODULES) as modules:
-        for name in modules.read().split():
+        for name in (*_USED_BY_ALL, *modules.read().split()):
             try:
                 __import__(name)
             except ImportError:

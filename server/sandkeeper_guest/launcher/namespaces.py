@@ -20,7 +20,10 @@ _SET_INTERFACE_FLAGS, _INTERFACE_UP = 0x8914, 0x1
 
 
 def make(plan: NamespacePlan) -> list[int]:
-    return user_namespace.made_by(lambda: _enter(plan), ("user", "net", "uts", "ipc"))
+    kinds, max_tasks = ("user", "net", "uts", "ipc"), plan["max_tasks"]
+    if max_tasks and len(plan["uids"]) > 1:
+        return user_namespace.made_by(lambda: _enter_nested(plan, max_tasks), kinds)
+    return user_namespace.made_by(lambda: _enter(plan), kinds, (plan["uids"], plan["gids"]))
 
 
 def join(namespaces: list[int], plan: NamespacePlan) -> None:
@@ -40,16 +43,24 @@ def lower_limit(kind: int, value: int) -> None:
 
 
 def _enter(plan: NamespacePlan) -> None:
+    user_namespace.enter_unmapped()
+    _make_the_others(plan)
+
+
+def _enter_nested(plan: NamespacePlan, max_tasks: int) -> None:
+    """RLIMIT_NPROC counts each uid's processes apart. But the limit that a namespace's maker had bounds all
+    of that namespace's together, so several ids take a second namespace inside the first."""
     uids, gids = plan["uids"], plan["gids"]
     user_namespace.enter(uids, gids)
-    if plan["max_tasks"] and len(uids) > 1:
-        # RLIMIT_NPROC counts each uid's processes apart. But the limit that a namespace's maker had bounds
-        # all of that namespace's together, so several ids take a second namespace inside the first.
-        lower_limit(resource.RLIMIT_NPROC, plan["max_tasks"])
-        user_namespace.become(0)
-        libc.prctl(libc.PR_SET_DUMPABLE, 1)
-        same_uids, same_gids = ([(first, first, count) for first, _, count in ids] for ids in (uids, gids))
-        user_namespace.enter(same_uids, same_gids)
+    lower_limit(resource.RLIMIT_NPROC, max_tasks)
+    user_namespace.become(0)
+    libc.prctl(libc.PR_SET_DUMPABLE, 1)
+    same_uids, same_gids = ([(first, first, count) for first, _, count in ids] for ids in (uids, gids))
+    user_namespace.enter(same_uids, same_gids)
+    _make_the_others(plan)
+
+
+def _make_the_others(plan: NamespacePlan) -> None:
     libc.call("unshare", _NEW_UTS_IPC_NET)
     libc.write_setting("/proc/sys/user/max_user_namespaces", 0)
     _socket.sethostname(plan["hostname"])

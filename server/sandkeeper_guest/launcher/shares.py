@@ -66,7 +66,7 @@ def _show_as_own(tree: int, owner: Ids, user: Ids, sandbox_gids: IdRanges) -> No
     taken = [(owner[1], 1), *((first, count) for _, first, count in sandbox_gids)]
     uids = [(owner[0], user[0], 1)]
     gids = [(owner[1], user[1], 1), *((first, first, count) for first, count in _gids_other_than(taken))]
-    [namespace] = user_namespace.made_by(lambda: user_namespace.enter(uids, gids), ["user"])
+    [namespace] = user_namespace.made_by(user_namespace.enter_unmapped, ["user"], (uids, gids))
     try:
         mounts.map_ids(tree, namespace)
     finally:

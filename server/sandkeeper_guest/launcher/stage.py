@@ -96,7 +96,7 @@ def _map_owners(source: str, place: str, plan: StagePlan) -> bool:
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     try:
-        [ids] = user_namespace.made_by(lambda: user_namespace.enter(plan["uids"], plan["gids"]), ["user"])
+        [ids] = user_namespace.made_by(user_namespace.enter_unmapped, ["user"], (plan["uids"], plan["gids"]))
         mounts.bind_with_ids_mapped(source, f"{place}/mapped", ids)
         os.chdir(place)
         # The mapping gives `local_uid` the files of the host's user 1000, so that id must not be the reader.

@@ -45,7 +45,7 @@ def enter(uids: Ranges, gids: Ranges) -> None:
         finally:
             os._exit(1)
     try:
-        libc.call("unshare", _CLONE_NEWUSER)
+        enter_unmapped()
         os.write(announce, b"1")
     finally:
         os.close(entered)
@@ -55,8 +55,18 @@ def enter(uids: Ranges, gids: Ranges) -> None:
         raise PermissionError(UNMAPPABLE)
 
 
-def made_by(entering: Callable[[], None], kinds: Sequence[str]) -> list[int]:
-    """Descriptors of the namespaces that a child has once it has called `entering`."""
+def enter_unmapped() -> None:
+    """The process has every capability there, but no ids until its maps are written."""
+    libc.call("unshare", _CLONE_NEWUSER)
+
+
+def made_by(
+    entering: Callable[[], None], kinds: Sequence[str], maps: tuple[Ranges, Ranges] | None = None
+) -> list[int]:
+    """Descriptors of the namespaces that a child has once it has called `entering`.
+
+    `maps` are the uids and gids of its user namespace. Writing them here spares the fork that `enter` takes.
+    """
     if not (child := os.fork()):
         try:
             entering()
@@ -70,6 +80,8 @@ def made_by(entering: Callable[[], None], kinds: Sequence[str]) -> list[int]:
         number = os.WEXITSTATUS(status) or errno.EAGAIN  # Without a code, it was killed.
         raise OSError(number, f"cannot make a sandbox's namespaces: {os.strerror(number)}")
     try:
+        if maps:
+            _write_maps(child, *maps)
         return [os.open(f"/proc/{child}/ns/{kind}", os.O_RDONLY) for kind in kinds]
     finally:
         os.kill(child, signal.SIGKILL)

@@ -8,6 +8,7 @@ lies over the image's layers.
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -108,18 +109,20 @@ def mounts(launch: Launch, view: View) -> list[Mount]:
         _step("tmpfs", "/sys"),
         _step("bind", RUNTIME, source=launch.runtime) if launch.runtime else _step("tmpfs", RUNTIME),
     ]
-    binds, hidden = {Path(path): Path(path) for path in _FROM_SYS} | launch.cgroup.shown_inside, list[Path]()
+    steps += (_step("bind", path, source=path) for path in _FROM_SYS)
+    steps += (_step("bind", inside, source=source) for inside, source in launch.cgroup.shown_inside.items())
+    hidden: Sequence[Path] = ()
     if launch.image_layers is None:
         # PostgreSQL as distributions build it puts its socket there, and does not make the directory.
         steps.append(_step("directory", "/run/postgresql", mode=_SHARED))
-        binds |= (view.read_only if launch.ids.many else view.binds_for_one_id) | view.runtime
+        binds = (view.read_only if launch.ids.many else view.binds_for_one_id) | view.runtime
         if not launch.ids.many:
             # The host may have removed a JDK since the server started.
             binds |= {path: copy for path, copy in view.java_binds.items() if os.path.exists(path)}
-        hidden += view.hidden
-    steps += (_step("bind", inside, source=source) for inside, source in binds.items())
+        steps += (_step("bind", inside, source=source) for inside, source in binds.items())
+        hidden = view.hidden
     steps += (_step("tmpfs", path) for path in hidden)
-    return steps + [_step("read-only", path) for path in (Path("/dev"), Path("/sys"), RUNTIME, *hidden)]
+    return steps + [_step("read-only", path) for path in ("/dev", "/sys", *map(str, (RUNTIME, *hidden)))]
 
 
 def _step(

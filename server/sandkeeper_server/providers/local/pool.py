@@ -24,7 +24,7 @@ RECENT_SECONDS = LEASE_SECONDS / 2
 REST_SECONDS = 30
 """How long the pool launches nothing after a shortage or a failure."""
 # A start that has left the provider still has its guest to configure and its first command to run.
-_HEAD_START_SECONDS = 0.025
+_HEAD_START_SECONDS = 0.04
 _ROUND_SECONDS = 10
 
 
@@ -45,7 +45,7 @@ class Pool:
         """The most recently used comes last."""
         self._starts = 0
         self._rest_end = 0.0
-        self._changed = asyncio.Event()
+        self._start_ended = asyncio.Event()
         self._filling, self._removals = OwnedTasks(), OwnedTasks()
 
     def begin(self) -> None:
@@ -59,7 +59,7 @@ class Pool:
             yield
         finally:
             self._starts -= 1
-            self._changed.set()
+            self._start_ended.set()
 
     @contextmanager
     def offer(self, kind: Kind) -> Iterator[PooledGuest | None]:
@@ -101,9 +101,11 @@ class Pool:
 
     async def _keep_filled(self) -> None:
         await self._clear_all()
+        await asyncio.sleep(_HEAD_START_SECONDS)  # A private server's first create comes at once.
         while self.size:
-            await asyncio.sleep(_HEAD_START_SECONDS)
-            self._changed.clear()
+            if self._start_ended.is_set():
+                await asyncio.sleep(_HEAD_START_SECONDS)
+                self._start_ended.clear()
             self._drop_unused_kinds()
             short = [kind for kind, shelf in self._shelves.items() if len(shelf.guests) < shelf.wanted]
             if short and not self._starts and not self._is_resting():
@@ -111,7 +113,7 @@ class Pool:
             else:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_ROUND_SECONDS):
-                        await self._changed.wait()
+                        await self._start_ended.wait()
 
     async def _add(self, kind: Kind) -> None:
         shelf = self._shelves[kind]

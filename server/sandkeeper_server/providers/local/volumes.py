@@ -103,7 +103,8 @@ class VolumeGuard:
     async def inspect(self, consumed: int, *, everyone: bool, is_scarce: bool) -> None:
         """`consumed` is the sum of every fall in the disk's free space so far."""
         for record in list(self._instances.records.values()):
-            self.watch(record.written_volumes.values())
+            if record.written_volumes:  # This runs four times a second, over thousands.
+                self.watch(record.written_volumes.values())
         due = []
         for uid, volume in self._watched.items():
             account = self._accounts.setdefault(uid, _Account())
