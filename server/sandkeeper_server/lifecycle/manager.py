@@ -99,7 +99,7 @@ class LifecycleManager:
         )
 
         access = self.access = Access(ledger, placement, instances, self._stages, claims)
-        self._remover = Remover(database, clock, ledger, placement, last_notices, cleaner, tasks)
+        self._remover = Remover(database, clock, ledger, placement, instances, last_notices, cleaner, tasks)
         self._creator = Creator(database, vault, ledger, placement, claims, access, self._remover)
         self._updater = Updater(vault, ledger, placement, instances)
         self.inspector = Inspector(database, settings, clock, ledger, placement, instances)

@@ -29,6 +29,17 @@ async def test_a_create_is_two_commits_and_work_on_it_is_none(world):
 
 
 @simulated
+async def test_a_destroy_is_a_commit_and_the_end_of_its_cleanup(world):
+    await world.create()
+    await sleep(1)
+    before = world.database.transactions
+    await world.call("destroy")
+    await sleep(1)
+    assert world.database.transactions - before == 2
+    assert (world.record(), world.rows("cleanups")) == (None, [])
+
+
+@simulated
 async def test_events_carry_the_trace_of_the_call_that_caused_them(world):
     world.local.once["start"].append(Slow())
     with rpc_span("Create", f"00-{'a' * 32}-{'1' * 16}-01", 1):

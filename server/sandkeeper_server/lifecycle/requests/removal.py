@@ -11,6 +11,7 @@ from sandkeeper_server.errors import ShuttingDown
 from sandkeeper_server.lifecycle.cleanup import Cleaner
 from sandkeeper_server.lifecycle.concurrency import join
 from sandkeeper_server.lifecycle.instances.last_notices import LastNotices
+from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.ledger import Ledger, require_uid
 from sandkeeper_server.lifecycle.placement import Placement, elsewhere
 from sandkeeper_server.store import journal, sandboxes
@@ -29,6 +30,7 @@ class Remover:
     _clock: Clock
     _ledger: Ledger
     _placement: Placement
+    _instances: ActiveInstances
     _last_notices: LastNotices
     _cleaner: Cleaner
     _tasks: OwnedTasks
@@ -42,7 +44,9 @@ class Remover:
             last = journal.last_event(connection, tenant, sandbox_id)
             return None, last.uid if last else ""
 
-        record, uid = await self._database.read(find, deadline)
+        # Only a replica could have given the id to another sandbox without this server knowing.
+        known = None if self._database.shared else self._instances.find(tenant, sandbox_id)
+        record, uid = (known.record, known.record.uid) if known else await self._database.read(find, deadline)
         if record is not None:
             require_uid(record, if_uid)
             # Any server may destroy a sandbox whose host is down; that host cleans up when it returns.
