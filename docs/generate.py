@@ -8,6 +8,7 @@ from google.protobuf import descriptor_pb2 as pb
 
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.startup.configuration import default_text
+from sandkeeper_server.startup.descriptions import descriptions
 from sandkeeper_server.startup.settings import settings_model
 
 DOCS = Path(__file__).resolve().parent
@@ -112,9 +113,10 @@ def api_reference() -> Iterator[str]:
 
 
 def settings() -> Iterator[tuple[str, str, str]]:
+    described = descriptions(settings_model())
     for name, field in settings_model().model_fields.items():
         default = default_text(field)
-        yield f"`{name}`", default and f"`{default}`", field.description or ""
+        yield f"`{name}`", default and f"`{default}`", described[name]
 
 
 if __name__ == "__main__":

@@ -71,11 +71,5 @@ class SettingsGroup(BaseModel):
     comma-separated text.
     """
 
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        use_attribute_docstrings=True,
-        validate_default=True,
-        # A server validates only the model that joins all groups.
-        defer_build=True,
-    )
+    # A server validates only the model that joins all groups, so the others are not built.
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, defer_build=True)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.startup import configuration
+from sandkeeper_server.startup.descriptions import descriptions
 from sandkeeper_server.startup.settings import settings_model
 
 
@@ -129,6 +130,6 @@ def test_any_text_is_accepted_or_names_its_variable(name, value):
 
 
 def test_every_setting_has_help_and_one_owner():
-    assert [name for name, field in settings_model().model_fields.items() if not field.description] == []
+    assert [name for name, text in descriptions(settings_model()).items() if not text] == []
     names = [name for group in settings_model().__mro__ for name in vars(group).get("__annotations__", ())]
     assert [name for name in settings_model().model_fields if names.count(name) != 1] == []

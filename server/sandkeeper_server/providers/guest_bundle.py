@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import sandkeeper_guest
@@ -40,6 +41,11 @@ class HandedOver:
 
 def sources() -> dict[str, bytes]:
     """The guest's files by their paths in a bundle. Any Python from 3.11 on runs them."""
+    return dict(_read_sources())
+
+
+@cache
+def _read_sources() -> dict[str, bytes]:
     package = Path(sandkeeper_guest.__file__).parent
     # The kernel is for the sandbox's own Python, and the guest needs it only as text.
     paths = (path for path in sorted(package.rglob("*.py")) if path.parent != package / "code/kernel")
@@ -77,15 +83,15 @@ def _cached_pack(files: Mapping[str, bytes], digest: str) -> bytes:
 
     So the pack is kept where Python keeps the guest's bytecode, if it does and may write there.
     """
-    cache = Path(importlib.util.cache_from_source(pack.__file__)).with_suffix(".pack")
+    kept = Path(importlib.util.cache_from_source(pack.__file__)).with_suffix(".pack")
     with suppress(OSError):
-        checksum, content = (cached := cache.read_bytes())[:_CHECKSUM_BYTES], cached[_CHECKSUM_BYTES:]
+        checksum, content = (cached := kept.read_bytes())[:_CHECKSUM_BYTES], cached[_CHECKSUM_BYTES:]
         if checksum == _checksum(digest, content):
             return content
     content = _packed(files)
     if not sys.dont_write_bytecode:
         with suppress(OSError):
-            cache.write_bytes(_checksum(digest, content) + content)
+            kept.write_bytes(_checksum(digest, content) + content)
     return content
 
 

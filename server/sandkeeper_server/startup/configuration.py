@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from sandkeeper_server.errors import StartupError
+from sandkeeper_server.startup.descriptions import descriptions
 from sandkeeper_server.units import ambiguity
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -34,9 +35,10 @@ def add_flags(parser: argparse.ArgumentParser, model: type[BaseModel], *, listed
         shown = description.replace("%", "%%") if listed else argparse.SUPPRESS
         parser.add_argument(flag, default=argparse.SUPPRESS, help=shown, **options)
 
+    described = descriptions(model) if listed else {}
     add("--config", "A TOML file of settings.", metavar="FILE")
     for name, field in model.model_fields.items():
-        description = " ".join((field.description or "").split())
+        description = " ".join(described.get(name, "").split())
         if default := default_text(field):
             description += f" [default: {default}]"
         if field.annotation is bool:

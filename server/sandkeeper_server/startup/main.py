@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('sandkeeper')}")
     declare(parser)
-    configuration.add_flags(parser, settings_model())
+    configuration.add_flags(parser, settings_model(), listed=not {"-h", "--help"}.isdisjoint(sys.argv))
     # The flags of a plug-in that cannot be loaded are accepted and ignored, so that the server still starts.
     unloaded = tuple("--" + prefix.replace("_", "-") for prefix in unloaded_prefixes())
     for flag in {word.partition("=")[0] for word in sys.argv if word.startswith(unloaded)}:
