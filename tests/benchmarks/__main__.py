@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tests.benchmarks import (
     builds,
+    capacity,
     code,
     costs,
     density,
@@ -40,6 +41,7 @@ BENCHMARKS = {
         throughput.streams,
         density.idle,
         density.burst,
+        capacity.capacity,
         fan_out.events,
         scale.history,
         kubernetes.pods,
