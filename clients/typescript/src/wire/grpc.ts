@@ -9,6 +9,11 @@ import { createGrpcTransport, Http2SessionManager } from "@connectrpc/connect-no
 import type { Channel } from "./connection.js";
 
 const CALL_HEADER = "sandkeeper-local-call";
+// Node's windows are 64 KiB, which is all that a download would move in one round trip.
+const STREAM_WINDOW_BYTES = 1024 * 1024;
+const CONNECTION_WINDOW_BYTES = 16 * STREAM_WINDOW_BYTES;
+// Past its default of 10 MB, which a few dozen uploads at once exceed, Node fails calls instead of making them wait.
+const SESSION_MEGABYTES = 4096;
 
 /**
  * Destroys each call's HTTP/2 stream when the call ends. Connect only closes it, and Node keeps a closed stream until
@@ -35,6 +40,10 @@ class Sessions extends Http2SessionManager {
     const { [CALL_HEADER]: call, ...headers } = tagged;
     const signal = this.#signals.get(String(call));
     const stream = await super.request(method, path, headers, options);
+    const { session } = stream;
+    if (session && session.state.effectiveLocalWindowSize! < CONNECTION_WINDOW_BYTES) {
+      session.setLocalWindowSize(CONNECTION_WINDOW_BYTES);
+    }
     // By then Connect has told the server why the stream ends.
     const destroy = () => setImmediate(() => stream.destroy());
     if (signal?.aborted) destroy();
@@ -46,10 +55,13 @@ class Sessions extends Http2SessionManager {
 export function grpcChannel(address: string, caFile: string | undefined, interceptors: Interceptor[]): Channel {
   const socketPath = /^unix:(?:\/\/)?(.+)/.exec(address)?.[1];
   const baseUrl = socketPath ? "http://localhost" : urlOf(address, Boolean(caFile));
+  const reaching = socketPath
+    ? { createConnection: () => connect(socketPath) }
+    : { ca: caFile ? readFileSync(caFile) : undefined };
   const sessionManager = new Sessions(
     baseUrl,
     { pingIntervalMs: 30_000, pingTimeoutMs: 20_000 },
-    socketPath ? { createConnection: () => connect(socketPath) } : { ca: caFile ? readFileSync(caFile) : undefined },
+    { ...reaching, settings: { initialWindowSize: STREAM_WINDOW_BYTES }, maxSessionMemory: SESSION_MEGABYTES },
   );
   return {
     address: socketPath ? address : baseUrl,

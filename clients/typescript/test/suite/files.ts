@@ -49,6 +49,13 @@ describe("files", () => {
     for await (const _ of box.files.stream("large")) break;
   });
 
+  it("makes many large calls at once", async () => {
+    const data = new Uint8Array(300_000);
+    const { signal } = new AbortController();
+    const writes = Array.from({ length: 80 }, (_, number) => box.files.write(`many/${number}`, data, { signal }));
+    assert.ok((await Promise.all(writes)).every(({ size }) => size === data.length));
+  });
+
   it("throws typed errors, also when a large upload is refused at its start", async () => {
     await assert.rejects(
       box.files.readText("absent"),
