@@ -66,6 +66,8 @@ export interface ClientOptions {
   fetch?: typeof fetch;
   /** How long a call waits for a server that has gone away; 60 s by default. The stubs never wait. */
   retryForMs?: number;
+  /** Reading files, sessions and commands wakes no sandbox, and throws `SandboxStoppedError` instead. */
+  noWake?: boolean;
 }
 
 export interface SandboxOptions extends SpecOptions, CallOptions {
@@ -114,7 +116,8 @@ export class Client implements AsyncDisposable {
 
   constructor(options: ClientOptions = {}) {
     const channel = channelOf(options);
-    this.#connection = new Connection(channel, milliseconds("retryForMs", options.retryForMs ?? 60_000));
+    const retryForMs = milliseconds("retryForMs", options.retryForMs ?? 60_000);
+    this.#connection = new Connection(channel, retryForMs, Boolean(options.noWake));
     this.sandboxes = createClient(SandboxService, channel.transport);
     this.sessions = createClient(SessionService, channel.transport);
     this.files = createClient(FileService, channel.transport);

@@ -1,7 +1,7 @@
 // Calls the server through connect-web, on fetch alone, in each encoding, and prints what it saw.
 import { createClient } from "@connectrpc/connect";
 import { createConnectTransport } from "@connectrpc/connect-web";
-import { errorDetails, SessionService } from "./src/index.js";
+import { errorDetails, SessionService } from "sandkeeper";
 
 const [baseUrl, sandboxId] = process.argv.slice(2);
 for (const useBinaryFormat of [false, true]) {

@@ -15,7 +15,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.harness.programs import CLIENTS, run
+from tests.harness import typescript
+from tests.harness.programs import run
 from tests.harness.server import clean_environment
 from tests.harness.waiting import PATIENCE, wait_for
 from tests.integration.http.conftest import ALLOWED_ORIGIN, http_address, reason_of
@@ -367,14 +368,7 @@ def test_connect_go_calls_it(server, box, tmp_path):
 
 
 @pytest.mark.slow
-def test_connect_web_calls_it(server, box, tmp_path):
-    source = CLIENTS / "typescript"
-    if not (source / "node_modules").exists():
-        pytest.skip("this needs Node, and the packages that `make test` installs with it")
-    run("npx", "--offline", "tsc", "--noCheck", "--declaration", "false", "--outDir", tmp_path, cwd=source)
-    (tmp_path / "node_modules").symlink_to(source / "node_modules")
-    shutil.copy(source / "package.json", tmp_path)
-
-    said = run("node", shutil.copy(HERE / "connect_web.mjs", tmp_path), server.url, box.id)
+def test_connect_web_calls_it(server, box):
+    said = run("node", shutil.copy(HERE / "connect_web.mjs", typescript.project()), server.url, box.id)
 
     assert said == 2 * "héllo 3\n3\nSANDBOX_NOT_FOUND\n"

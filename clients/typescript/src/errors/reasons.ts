@@ -91,6 +91,11 @@ export class SandboxNotRunningError extends FailedPreconditionError {
   static override readonly reason: string = "SANDBOX_NOT_RUNNING";
 }
 
+/** The client has `noWake`, and the sandbox is stopped or failed. */
+export class SandboxStoppedError extends FailedPreconditionError {
+  static override readonly reason: string = "SANDBOX_STOPPED";
+}
+
 /** Another host's server has the sandbox; `address` names it. */
 export class SandboxElsewhereError extends FailedPreconditionError {
   static override readonly reason: string = "SANDBOX_ELSEWHERE";

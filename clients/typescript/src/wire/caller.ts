@@ -66,6 +66,7 @@ export class Caller {
     request: Init<I>,
     retries?: Retries,
   ): Promise<Shape<O>> {
+    request = this.#withSettings(method.input, request);
     return this.retrying(async () => {
       const { signal, timeoutMs, end } = this.#begin();
       try {
@@ -119,7 +120,7 @@ export class Caller {
   ): AsyncGenerator<Shape<O>, void> {
     for (;;) {
       try {
-        for await (const response of this.#exchange(method, only(request))) {
+        for await (const response of this.#exchange(method, only(this.#withSettings(method.input, request)))) {
           retries.progressed();
           yield response;
         }
@@ -172,6 +173,10 @@ export class Caller {
       clearTimeout(timer);
       end();
     }
+  }
+
+  #withSettings<I extends DescMessage>(schema: I, request: Init<I>): Init<I> {
+    return this.connection.noWake && "noWake" in schema.field ? { ...request, noWake: true } : request;
   }
 
   async #pauseAfter(error: unknown, retries: Retries): Promise<void> {

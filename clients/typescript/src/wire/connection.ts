@@ -21,6 +21,7 @@ export class Connection {
   constructor(
     readonly channel: Channel,
     readonly retryForMs: number,
+    readonly noWake: boolean,
   ) {}
 
   /** A controller that closing the client aborts. Its holder aborts it when done. */

@@ -65,6 +65,10 @@ describe("sandboxes", () => {
     assert.ok((await box.usage()).processes > 0);
     assert.equal((await box.stop({ gracePeriodMs: 100 })).state, "stopped");
     assert.equal((await client.listSandboxes({ labels, states: ["stopped"] })).length, 1);
+    await using observer = new Client({ ...options, noWake: true });
+    const { files } = await observer.getSandbox(box.id);
+    await assert.rejects(files.list(), { reason: "SANDBOX_STOPPED" });
+    await assert.rejects(files.readText("up"), { reason: "SANDBOX_STOPPED" });
     assert.equal((await box.exec("echo $KEY")).stdout, "secret\n");
     // This handle still names the instance that another handle has since replaced.
     const other = await client.getSandbox(box.id);
