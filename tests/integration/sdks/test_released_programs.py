@@ -24,7 +24,9 @@ def programs(request):
     return request.param()
 
 
-@pytest.mark.parametrize("listen", ["127.0.0.1:0", "unix:{directory}/server.sock"])
+@pytest.mark.parametrize(
+    "listen", ["127.0.0.1:0", pytest.param("unix:{directory}/server.sock", marks=pytest.mark.slow)]
+)
 def test_the_example_runs(programs, make_server, listen):
     server = make_server()
     server.settings["listen"] = listen.format(directory=server.directory)
