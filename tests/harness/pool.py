@@ -13,11 +13,19 @@ def pooled_guests(data_dir):
         try:
             label = (directory / "cmdline").read_bytes().rstrip(b"\0").decode(errors="replace")
             name = label.removeprefix("sandkeeper\0-Xsandkeeper=pool/")
-            if name in names and not (directory / "root" / data_dir.relative_to("/") / "local").exists():
+            if name in names and _has_changed_root(directory, data_dir) and _sleeps(directory):
                 found[name] = Process.find(int(directory.name))
         except (FileNotFoundError, ProcessLookupError):
             continue
     return found
+
+
+def _has_changed_root(process, data_dir):
+    return not (process / "root" / data_dir.relative_to("/") / "local").exists()
+
+
+def _sleeps(process):
+    return (process / "stat").read_text().rpartition(")")[2].split()[0] == "S"
 
 
 def cgroup_name(pid):

@@ -81,7 +81,10 @@ def made_by(
         raise OSError(number, f"cannot make a sandbox's namespaces: {os.strerror(number)}")
     try:
         if maps:
-            _write_maps(child, *maps)
+            try:
+                _write_maps(child, *maps)
+            except OSError as error:
+                raise PermissionError(f"{UNMAPPABLE}: {error.strerror or error}") from None
         return [os.open(f"/proc/{child}/ns/{kind}", os.O_RDONLY) for kind in kinds]
     finally:
         os.kill(child, signal.SIGKILL)

@@ -1,8 +1,11 @@
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
+from sandkeeper_guest.launcher.user_namespace import UNMAPPABLE
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.providers.local import ids
 from sandkeeper_server.providers.local.settings import LocalSettings
@@ -71,3 +74,14 @@ def test_a_new_data_directory_keeps_its_default_once_it_has_sandboxes(choose, tm
     (tmp_path / "local/sandboxes").mkdir()
 
     assert choose(0).current.many
+
+
+def test_a_range_that_cannot_be_mapped_fails_in_the_words_that_the_trial_looks_for():
+    """As for the root of a container that has few ids."""
+    code = (
+        "from sandkeeper_guest.launcher.user_namespace import *;"
+        "made_by(enter_unmapped, ['user'], ([(0, 70000, 1)], [(0, 70000, 1)]))"
+    )
+    command = ["unshare", "--map-root-user", sys.executable, "-c", code]
+
+    assert UNMAPPABLE in subprocess.run(command, capture_output=True, text=True).stderr
