@@ -59,8 +59,9 @@ class Seen:
 class Internet:
     """`port` serves HTTPS and `plain_port` HTTP, with `root`'s files. `proxy_port` leads to them alone."""
 
-    def __init__(self, root):
+    def __init__(self, root, authorization=AUTHORIZATION):
         self.root = root
+        self._authorization = authorization
         self.seen, self.proxied = [], []
         self.stream_ended = threading.Event()
         make_certificate([*NAMES, "localhost"], root)
@@ -115,7 +116,7 @@ class Internet:
             case "/v1/messages":
                 lines = (f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in _MESSAGE_EVENTS)
                 return web.Response(text="".join(lines), content_type="text/event-stream")
-        if request.headers.getall("Authorization", []) != [AUTHORIZATION]:
+        if request.headers.getall("Authorization", []) != [self._authorization]:
             return web.Response(status=401, text="who?\n")
         if request.headers.get("Expect"):
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
