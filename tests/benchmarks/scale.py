@@ -27,7 +27,7 @@ LIMIT = 1.25
 
 def history():
     with ExitStack() as stack:
-        large, small = (stack.enter_context(_server_with(count)) for count in (100_000, 10_000))
+        large, small = (stack.enter_context(server_with(count)) for count in (100_000, 10_000))
         calls = {
             "GetSandbox": ("GetSandbox", sandbox_service_pb2.GetSandboxRequest(sandbox_id="box-5000")),
             "A page of sandboxes": ("ListSandboxes", sandbox_service_pb2.ListSandboxesRequest()),
@@ -52,7 +52,7 @@ def history():
 
 
 @contextmanager
-def _server_with(count):
+def server_with(count):
     async def fill(data_dir):
         data_dir.mkdir()
         async with Database.open(StoreSettings(), data_dir) as database:

@@ -69,3 +69,37 @@ def chromium():
         browser = playwright.chromium.launch(executable_path=path, args=_CHROMIUM_FLAGS)
         yield browser
         browser.close()
+
+
+def show(page, console, path):
+    """Loading the page is costly, so once it is loaded this moves within it, as a link does."""
+    if page.url.startswith(console.origin):
+        page.evaluate("async path => (await import('/static/page.js')).go(path)", path)
+    else:
+        page.goto(console.url(path))
+        page.locator(".top").wait_for()
+    return page.locator("main")
+
+
+def press(within, name):
+    within.get_by_role("button", name=name, exact=True).click()
+
+
+def follow(within, name):
+    within.get_by_role("link", name=name, exact=True).click()
+
+
+def answer(page, button, **fields):
+    """Fills in the dialog that is open, by the names of its fields, and presses one of its buttons."""
+    dialog = page.locator("dialog[open]")
+    for name, value in fields.items():
+        dialog.locator(f"[name={name}]").fill(value)
+    press(dialog, button)
+
+
+def row(page, text):
+    return page.locator("tbody tr").filter(has_text=text)
+
+
+def state_of(page):
+    return page.locator("h1 .badge")

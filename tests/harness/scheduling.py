@@ -12,6 +12,7 @@ import pytest
 _BATCHES = {
     "the cluster": r"^tests/(?!unit/).*kubernetes",
     "the server's image": r"/test_server_image\.py",
+    "the browser": r"^tests/integration/console/",
     "Podman": r"/test_podman\.py",
     "toolchains": r"/test_toolchains\.py",
     "the Docker engine": r"^tests/(?!unit/).*(docker|gvisor)",

@@ -33,6 +33,7 @@ def test_a_server_and_ls_import_only_what_they_use(tmp_path):
         )
         assert box.id in ls.stdout
         assert not imported(ls.stderr) & {"pydantic", "rich.console", "pygments", "importlib.metadata"}
+        assert not imported(ls.stderr) & {"sandkeeper.console", "aiohttp", "jinja2"}
 
         server.stop()
         server.start()  # Now its database is not new.

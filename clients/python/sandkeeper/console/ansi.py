@@ -11,8 +11,6 @@ _ESCAPE = re.compile(
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _COLOURS = ("grey", "red", "green", "yellow", "blue", "magenta", "cyan", "")
-_MAX_SPANS = 4000
-"""Each is an element in the page. The text after them has no colour."""
 
 
 @dataclass(frozen=True)
@@ -22,13 +20,14 @@ class Span:
     bold: bool = False
 
 
-def spans(output: str) -> list[Span]:
+def spans(output: str, most: int) -> list[Span]:
+    """Each becomes an element of the page, so the text after `most` of them has no colour."""
     # A progress bar draws its line again after each carriage return, and only the last counts.
     text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in output.split("\n"))
     found: list[Span] = []
     position, colour, bold = 0, "", False
     for escape in _ESCAPE.finditer(text):
-        if len(found) == _MAX_SPANS:
+        if len(found) == most:
             break
         if escape.start() > position:
             found.append(Span(_CONTROL.sub("", text[position : escape.start()]), colour, bold))

@@ -44,6 +44,11 @@ def size(count: float) -> str:
     return re.sub(r"(?<=\d)(\.0)?(?=[A-Z])", " ", display.size(count))
 
 
+def sentence(message: str) -> str:
+    """The server's messages have no capital and no full stop."""
+    return message[:1].upper() + message[1:] + ("." if message and message[-1] not in ".?" else "")
+
+
 def _name(value: object) -> str:
     """Short, and with no character that hides or reorders its neighbours."""
     text = str(value)
@@ -95,6 +100,7 @@ templates.filters.update(
     name=_name,
     outcome=_outcome,
     permissions=lambda mode: stat.filemode(mode & 0o7777)[1:],
+    sentence=sentence,
     size=size,
     spans=ansi.spans,
     tone=_tone,

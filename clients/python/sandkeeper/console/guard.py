@@ -10,8 +10,8 @@ import secrets
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-PROTECTED = "/api"
-"""All data and every action are below this. The rest is the console's own files, and download tickets."""
+_OPEN_ROUTES = ("empty-page", "static", "xterm", "download")
+"""They need no token. Three are the console's own files, which hold no data, and a download has a ticket."""
 
 TERMINAL_PROTOCOL = "terminal"
 """A page cannot add a header to a WebSocket, so it offers two subprotocols: this one, and the token."""
@@ -51,7 +51,7 @@ class Guard:
             raise web.HTTPForbidden(text=f"The console answers only as {' or '.join(self._hosts)}.")
         if request.headers.get("Origin", f"http://{host}") != f"http://{host}":
             raise web.HTTPForbidden(text="The console answers only its own page.")
-        if request.path.startswith(PROTECTED) and not self._has_token(request):
+        if request.match_info.route.name not in _OPEN_ROUTES and not self._has_token(request):
             raise web.HTTPUnauthorized(text="Open the address that `sandkeeper console` printed.")
         return await handler(request)
 

@@ -12,8 +12,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from sandkeeper import SandkeeperError, deadline, errors
-from sandkeeper.console.drawing import templates
-from sandkeeper.console.guard import PROTECTED, Guard, restrict
+from sandkeeper.console.drawing import sentence, templates
+from sandkeeper.console.guard import Guard, restrict
 from sandkeeper.console.views import (
     command,
     commands,
@@ -35,6 +35,8 @@ View: TypeAlias = Callable[[Visit], Awaitable[State]]
 Action: TypeAlias = Callable[[Visit], Awaitable[Done]]
 Transfer: TypeAlias = Callable[[Visit], Awaitable[web.StreamResponse]]
 
+_API = "/api"
+"""The page at /volumes gets its content from /api/volumes."""
 _BOX = "/sandboxes/{sandbox_id}"
 _PAGES: dict[str, tuple[View, str]] = {
     "/sandboxes": (sandboxes.show, "sandboxes.html"),
@@ -72,11 +74,10 @@ _ACTIONS: dict[str, Action] = {
     "/webhooks/{webhook_id}/redeliver": webhook.redeliver,
 }
 _TRANSFERS: list[tuple[str, str, Transfer]] = [
-    ("GET", PROTECTED + _BOX + "/shell", terminal.connect),
-    ("GET", PROTECTED + _BOX + "/image", files.image),
-    ("GET", PROTECTED + _BOX + "/exists", files.exists),
-    ("PUT", PROTECTED + _BOX + "/upload", files.upload),
-    ("GET", "/download/{ticket}", files.download),
+    ("GET", _BOX + "/shell", terminal.connect),
+    ("GET", _BOX + "/image", files.image),
+    ("GET", _BOX + "/exists", files.exists),
+    ("PUT", _BOX + "/upload", files.upload),
 ]
 
 _STATIC = Path(__file__).with_name("static")
@@ -91,15 +92,16 @@ def application(console: Console, guard: Guard) -> web.Application:
     app = web.Application(middlewares=[guard.admit])
     app.on_response_prepare.append(restrict)
     for path, (view, template) in _PAGES.items():
-        app.router.add_get(PROTECTED + path, _page(console, view, template))
+        app.router.add_get(_API + path, _page(console, view, template))
     for path, action in _ACTIONS.items():
-        app.router.add_post(PROTECTED + path, _action(console, action))
+        app.router.add_post(_API + path, _action(console, action))
     for method, path, transfer in _TRANSFERS:
-        app.router.add_route(method, path, _transfer(console, transfer))
-    app.router.add_get(PROTECTED + "/{unknown:.*}", _page(console, _unknown, "problem.html"))
-    app.router.add_static("/static", _STATIC)
-    app.router.add_static("/xterm", _xterm_directory())
-    app.router.add_get("/{address:.*}", _empty_page)
+        app.router.add_route(method, _API + path, _transfer(console, transfer))
+    app.router.add_get(_API + "/{unknown:.*}", _page(console, _unknown, "problem.html"))
+    app.router.add_get("/download/{ticket}", _transfer(console, files.download), name="download")
+    app.router.add_static("/static", _STATIC, name="static")
+    app.router.add_static("/xterm", _xterm_directory(), name="xterm")
+    app.router.add_get("/{address:.*}", _empty_page, name="empty-page")
     return app
 
 
@@ -177,4 +179,4 @@ def _transfer(console: Console, transfer: Transfer) -> Handler:
 def _explain(error: Exception) -> str:
     if isinstance(error, errors.UnauthenticatedError):
         return f"The server refuses the API key ({error}). Start the console again with a valid one."
-    return str(error)
+    return sentence(str(error))

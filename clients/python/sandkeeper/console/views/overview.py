@@ -1,4 +1,4 @@
-"""A sandbox's use of CPU, memory and disk, its ports and its settings."""
+"""A sandbox's use of CPU, memory and disk, its latest commands, its ports and its settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from sandkeeper.console.drawing import size
 from sandkeeper.console.usage import Sample
 from sandkeeper.console.visit import Done, State, Visit
 
+_COMMANDS = 10
 _MEASURE_SECONDS = 3
 _MIN_SPAN_SECONDS = 30
 _HEADROOM = 1.25
@@ -27,13 +28,21 @@ class Chart:
 async def show(visit: Visit) -> State:
     box = await visit.sandbox()
     if box.info.state not in ("running", "unhealthy"):
-        return {"charts": [], "unmeasured": "Its use of CPU, memory and disk is charted while it runs."}
+        return _unmeasured("Its use of CPU, memory and disk is charted while it runs.")
     try:
         with deadline(_MEASURE_SECONDS):
-            samples = await visit.console.usage.measure(box)
+            samples, commands = await visit.console.usage.measure(box), await box.list_commands()
     except SandkeeperError as error:  # The rest of the page matters most when the sandbox does not answer.
-        return {"charts": [], "unmeasured": f"It could not be measured: {error}"}
-    return {"charts": _charts(box.info, samples), "processes": samples[-1].usage.processes}
+        return _unmeasured(f"It could not be measured: {error}")
+    return {
+        "charts": _charts(box.info, samples),
+        "processes": samples[-1].usage.processes,
+        "commands": [command.info for command in reversed(commands[-_COMMANDS:])],
+    }
+
+
+def _unmeasured(why: str) -> State:
+    return {"charts": [], "commands": [], "unmeasured": why}
 
 
 def _charts(box: SandboxInfo, samples: list[Sample]) -> list[Chart]:

@@ -7,11 +7,11 @@ from sandkeeper.console.visit import Done, State, Visit
 
 async def show(visit: Visit) -> State:
     volumes = sorted(await visit.client.volumes.list(), key=lambda volume: volume.volume_id)
-    users = defaultdict(list)
-    for box in await visit.console.fleet.look() or ():
+    sandboxes, users = await visit.console.fleet.look(), defaultdict(list)
+    for box in sandboxes or ():
         for volume_id in {mount.volume_id for mount in box.spec.mounts}:
             users[volume_id].append(box.sandbox_id)
-    return {"page": visit.page_of(volumes), "users": users}
+    return {"page": visit.page_of(volumes), "users": users, "loading": sandboxes is None}
 
 
 async def create(visit: Visit) -> Done:
