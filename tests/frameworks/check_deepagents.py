@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import deepagents
 import pytest
+from deepagents.backends.protocol import GlobResult
 from deepagents.backends.sandbox import BaseSandbox
 from langchain_tests.integration_tests import SandboxIntegrationTests
 
@@ -64,6 +65,10 @@ async def test_cancelling_kills_the_command(backend):
     running.cancel()
     await asyncio.wait([running])
     assert (await backend.aexecute(f"tail -s 0.05 --pid {pid} -f /dev/null", timeout=30)).exit_code == 0
+
+
+def test_a_command_is_not_taken_for_an_option_of_the_shell(backend):
+    assert backend.execute("-x 2> /dev/null; echo ran").output == "ran\n"
 
 
 def test_a_flood_of_output_is_cut_to_its_end(backend):
@@ -137,13 +142,32 @@ def test_glob_agrees_with_deepagents_own_script(backend):
     patterns = (
         "* .* *.py /*.py **/*.yml *.yml src/** src/*/?.txt *.{py,txt} {src/a,top}.py *.{y{a,}ml,z} [!a]*.py"
     )
-    for pattern in patterns.split():
+    for pattern in [
+        *patterns.split(),
+        "/src/*.py",
+        "src/b/c.txt",
+        "src/*.txt",
+        "no/*",
+        "top.py/*",
+        ".github/*",
+    ]:
         ours, theirs = backend.glob(pattern, "/tmp/glob/"), BaseSandbox.glob(backend, pattern, "/tmp/glob/")
         assert sorted(m["path"] for m in ours.matches) == sorted(m["path"] for m in theirs.matches), pattern
     backend.execute("ln -s glob /tmp/link")
     assert backend.glob("src/*.py", "/tmp/link").matches == [{"path": "/tmp/link/src/a.py", "is_dir": False}]
     assert backend.glob("*", "/tmp/no-such-directory").error
+    assert backend.glob("src/*", "/tmp/no-such-directory").error
     assert backend.glob("../*", "/tmp/glob").error
+
+
+def test_an_absolute_glob_skips_the_rest_of_the_image_unlike_deepagents_own_script(backend):
+    backend.upload_files([("/workspace/globbed/a.py", b"")])
+    found = backend.glob("/workspace/globbed/*.py")
+    assert ([match["path"] for match in found.matches], found.truncated) == (
+        ["/workspace/globbed/a.py"],
+        False,
+    )
+    assert backend.glob("/workspace/absent/*.py") == GlobResult(matches=[])
 
 
 def test_one_refused_file_does_not_stop_the_others(backend):

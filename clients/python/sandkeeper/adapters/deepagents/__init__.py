@@ -9,6 +9,7 @@ require_extra("deepagents", module="deepagents")
 
 import posixpath
 import re
+from contextlib import suppress
 
 import deepagents
 from deepagents.backends import utils
@@ -28,7 +29,7 @@ from deepagents.backends.protocol import (
 )
 from deepagents.backends.sandbox import BaseSandbox
 
-from sandkeeper import AsyncClient, ExecResult, Sandbox, deadline, errors
+from sandkeeper import AsyncClient, ExecResult, Sandbox, SearchResult, deadline, errors
 from sandkeeper._wire.transport import AsyncioTransport
 from sandkeeper.adapters.deepagents.pages import read_page
 
@@ -36,13 +37,14 @@ from sandkeeper.adapters.deepagents.pages import read_page
 _IS_OLDER = [int(number) for number in re.findall(r"\d+", deepagents.__version__)] < [0, 7, 32]
 
 # One pipe for both streams keeps their exact order. Models write bash, so they get it where there is one.
-_SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -c "$1" 2>&1', "sh"]
+_SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo /bin/sh)" -c -- "$1" 2>&1', "sh"]
 # A page of BaseSandbox's `read` comes this way: 500 KiB, which JSON's escapes can make six times longer.
 _MAX_OUTPUT_BYTES = 4 * 1024 * 1024
 _MAX_MATCHES = 1000
 _READ_SECONDS = 60
 # The `glob` tool gives up after 10 seconds, and a search returns what it has at three quarters of its time.
 _GLOB_SECONDS = 8
+_SPELLED_OUT = re.compile(r"([^*?\[{\\]+)/(.+)")
 _MARKING_FILES = ["/bin/sh", "-c", 'for path; do [ -f "$path" ] && printf y || printf n; done', "sh"]
 
 _REFUSALS: dict[type[Exception], str | None] = {
@@ -203,9 +205,7 @@ class SandkeeperSandbox(BaseSandbox):
         try:
             is_wanted = utils.compile_grep_include_glob(pattern)
             with deadline(_GLOB_SECONDS):
-                found = self.sandbox.files.search(
-                    path=root, glob=pattern.lstrip("/"), max_results=10 * _MAX_MATCHES
-                )
+                found = self._search_names(root, pattern.lstrip("/"))
             # A search also finds hidden names and directories, which deepagents leaves out.
             paths = [m.path for m in found.matches if is_wanted(posixpath.relpath(m.path, root))]
             marks = self.sandbox.exec([*_MARKING_FILES, *paths[:_MAX_MATCHES]], timeout=_GLOB_SECONDS).check()
@@ -222,6 +222,18 @@ class SandkeeperSandbox(BaseSandbox):
         return GlobResult(
             matches=files, truncated=truncated, truncation_reason="budget" if truncated else None
         )
+
+    def _search_names(self, root: str, glob: str) -> SearchResult:
+        """It begins in the directory that `glob` spells out, which from `/` it might not reach in time."""
+        files, most = self.sandbox.files, 10 * _MAX_MATCHES
+        if not (spelled := _SPELLED_OUT.fullmatch(glob)):
+            return files.search(path=root, glob=glob, max_results=most)
+        directory, rest = spelled.groups()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return files.search(path=posixpath.join(root, directory), glob=f"./{rest}", max_results=most)
+        # Nothing matches, unless it is the root that is missing, which is an error.
+        files.stat(root)
+        return SearchResult(matches=(), truncated=False, timed_out=False)
 
     # BaseSandbox's own would go through a shell. These call the methods above, in a thread.
     als = BackendProtocol.als
