@@ -46,7 +46,8 @@ class LocalServer:
     address: str
 
     def __init__(self, **settings: object) -> None:
-        if reserved := settings.keys() & {"listen", "data_dir", "database_url", "config"}:
+        # An HTTP port would let any user of the machine mount this user's files.
+        if reserved := settings.keys() & {"listen", "http_listen", "data_dir", "database_url", "config"}:
             raise TypeError(
                 f"a private server chooses its own {min(reserved)}; run sandkeeper-server to set it"
             )

@@ -54,6 +54,11 @@ async def test_a_private_server_that_cannot_start_says_why():
             pass
 
 
+def test_a_private_server_opens_no_http_port():
+    with pytest.raises(TypeError, match="http_listen"):
+        sandkeeper.Client.local(http_listen="127.0.0.1:0")
+
+
 async def test_a_private_authority_and_a_key_let_both_clients_in(make_server):
     server = make_server(ephemeral=True)
     server.run("certificate", "127.0.0.1", "--directory", server.directory).check_returncode()

@@ -21,7 +21,7 @@ from sandkeeper._wire.transport import Download, Request, T
 from sandkeeper.aio.streams import AsyncStream
 from sandkeeper.archives import packing
 from sandkeeper.archives.ignoring import Exclusions
-from sandkeeper.archives.staging import StagedArchive, StagedFile
+from sandkeeper.archives.staging import StagedArchive, StagedFile, is_pipe
 from sandkeeper.errors import InvalidArgumentError, NotDirectoryError, SandboxFileNotFoundError
 from sandkeeper.records import Edit, EditResult, FileChange, FileInfo, SearchResult
 from sandkeeper.v1 import file_service_pb2 as pb
@@ -249,7 +249,9 @@ class AsyncFiles:
             finally:
                 await self._connection.transport.uncancellable(self._offload(staged.close))
 
-        await self._connection.retrying(attempt)
+        # A second attempt would repeat the bytes that a pipe's reader already has.
+        into_pipe = await self._offload(partial(is_pipe, Path(target)))
+        await (attempt() if into_pipe else self._connection.retrying(attempt))
 
     async def upload_archive(
         self, tar: Data | LocalPath, path: RemotePath = ".", *, on_progress: OnProgress = None

@@ -8,6 +8,11 @@ from sandkeeper._wire.encoding import new_id
 from sandkeeper.archives.unpacking import unpack
 
 
+def is_pipe(path: Path) -> bool:
+    """Whether what is written there cannot be taken back, as with a pipe or a terminal."""
+    return path.exists() and not (path.is_file() or path.is_dir())
+
+
 class StagedFile:
     """Replaces the target as a plain write would: through a symlink, and keeping an existing file's mode."""
 
