@@ -276,8 +276,7 @@ export class Client implements AsyncDisposable {
     request: MessageInitShape<typeof WatchLifecycleEventsRequestSchema> = {},
     options: WatchOptions = {},
   ): AsyncGenerator<LifecycleEvent, void> {
-    const signal = AbortSignal.any([this.#closed.signal, ...(options.signal ? [options.signal] : [])]);
-    return watchEvents(this.sandboxes, request, { ...options, signal });
+    return watchEvents(this.sandboxes, request, options, this.#closed.signal);
   }
 
   /** Registers a URL for the events from now on. Save the result's `secret`, which no later call shows. */

@@ -24,11 +24,16 @@ export async function* watchEvents(
   sandboxes: Client<typeof SandboxService>,
   init: MessageInitShape<typeof RequestSchema>,
   { signal, onCursor }: WatchOptions,
+  clientClosed: AbortSignal,
 ): AsyncGenerator<LifecycleEvent, void> {
   const request = clone(RequestSchema, create(RequestSchema, init));
   // Leaving a loop over a Connect stream does not cancel the call; only a signal does.
   const left = new AbortController();
-  const ended = AbortSignal.any([left.signal, ...(signal ? [signal] : [])]);
+  const ended = AbortSignal.any([left.signal, clientClosed]);
+  // Node may collect an `AbortSignal.timeout` that only `AbortSignal.any` refers to, and then it never fires.
+  const leave = () => left.abort();
+  if (signal?.aborted) leave();
+  signal?.addEventListener("abort", leave);
   try {
     for (let pause = FIRST_PAUSE_MS; !ended.aborted; pause = Math.min(2 * pause, LONGEST_PAUSE_MS)) {
       const responses = sandboxes.watchLifecycleEvents(request, { signal: ended })[Symbol.asyncIterator]();
@@ -41,7 +46,8 @@ export async function* watchEvents(
       await sleep(pause * (0.5 + Math.random() / 2), ended).catch(() => {});
     }
   } finally {
-    left.abort();
+    signal?.removeEventListener("abort", leave);
+    leave();
   }
 }
 

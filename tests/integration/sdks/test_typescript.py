@@ -141,6 +141,48 @@ def test_a_private_server_ends_with_a_script_that_does_not_close_it():
     assert error == "LocalServerError"
 
 
+def run_script(server, script):
+    """It has a `client` of the server's HTTP port."""
+    options = json.dumps({"httpUrl": server.url, "apiKey": server.key})
+    source = f'import {{ Client }} from "sandkeeper"; const client = new Client({options}); {script}'
+    node = ("timeout", "60", "node", "--expose-gc", "--input-type=module", "-e", source)
+    return run(*node, cwd=typescript.project(), env=clean_environment())
+
+
+def test_a_call_outlasts_the_time_that_nodes_fetch_gives_an_answer_to_begin(server):
+    script = """
+        await client.serverInfo();
+        const usual = Symbol.for("undici.globalDispatcher.1");
+        globalThis[usual] = new globalThis[usual].constructor({ headersTimeout: 1 });
+        console.log((await client.runOnce(["sleep", "1.5"])).outcome);"""
+    assert run_script(server, script) == "exited\n"
+
+
+def test_a_watch_ends_by_a_signal_that_nothing_else_refers_to(server):
+    script = """
+        setTimeout(() => gc(), 100);
+        for await (const event of client.watchEvents({}, { signal: AbortSignal.timeout(300) }));
+        console.log("ended");"""
+    assert run_script(server, script) == "ended\n"
+
+
+def test_leaving_a_stream_kills_its_command_after_a_garbage_collection_too(server):
+    script = """
+        const box = await client.sandbox();
+        const output = box.stream("echo up; sleep 999");
+        await output.next();
+        await new Promise(setImmediate).then(() => gc());
+        await output.close();
+        console.log((await (await box.getCommand(output.commandId)).wait()).outcome);
+        await box.destroy();"""
+    assert run_script(server, script) == "cancelled\n"
+
+
+def test_a_private_server_opens_no_http_port(server):
+    script = """await Client.local({ http_listen: "127.0.0.1:0" }).catch(({ name }) => console.log(name));"""
+    assert run_script(server, script) == "TypeError\n"
+
+
 def test_fetch_uses_tls_with_a_private_authority(make_server):
     server = make_server(http_listen="127.0.0.1:0")
     server.run("certificate", "127.0.0.1", "--directory", server.directory)

@@ -3,10 +3,12 @@
 Each work has a sandbox of its own. Its `box` is connected straight to the server, where no fault reaches.
 """
 
+import os
 import random
+import threading
 from dataclasses import dataclass
 
-from tests.harness.waiting import wait_for
+from tests.harness.waiting import PATIENCE, wait_for
 
 # The relay looks for these. They stand twice wherever a frame's header might split one.
 REQUEST_MARK = "mark-in-request"
@@ -243,6 +245,33 @@ class Download(Read):
     def check(self, answer, outcome):
         assert self._file.read_bytes() == (self.content if outcome.took_effect else b"old")
         assert set(self.directory.rglob("*")) == {self._output, self._file.parent, self._file}
+
+
+class DownloadIntoPipe(Read):
+    """What the pipe's reader has got cannot be taken back."""
+
+    def __init__(self):
+        super().__init__("download")
+
+    def prepare(self):
+        os.mkfifo(pipe := self.directory / "pipe")
+        # While this is open, the reader goes on from one attempt to the next.
+        self._writer = os.open(pipe, os.O_RDWR)
+        source = pipe.open("rb")
+
+        def read():
+            with source:
+                self._output.write_bytes(source.read())
+
+        self._reader = threading.Thread(target=read, daemon=True)
+        self._reader.start()
+        return super().prepare() | {"target": pipe}
+
+    def check(self, answer, outcome):
+        os.close(self._writer)
+        self._reader.join(PATIENCE)
+        assert self.received()
+        super().check(answer, outcome)
 
 
 class Upload(Work):

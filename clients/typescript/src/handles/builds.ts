@@ -65,7 +65,7 @@ export async function build(connection: Connection, source: BuildSource, options
   const caller = Caller.of(connection, rest);
   const maps = { buildArgs: textMap("buildArgs", buildArgs), labels: textMap("labels", labels) };
   const { dockerfile, context } = await open(source, path);
-  const upload = (data: Data) => caller.upload(rpc.uploadBuildContext, committed(caller, data));
+  const upload = (data: Data) => caller.upload(rpc.uploadBuildContext, (caller) => committed(caller, data));
   for (let uploads = 1; ; uploads++) {
     const contextId = context && (await sending(caller, context, upload)).contextId;
     try {

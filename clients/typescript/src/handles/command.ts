@@ -80,6 +80,8 @@ export class CommandHandle {
 
   /** Ends the command and its descendants, or only sends them the Linux signal `signalNumber`. */
   async kill({ signalNumber, ...rest }: CallOptions & { signalNumber?: number } = {}): Promise<CommandInfo> {
+    // To the server, 0 is no signal, and so a kill. To Node and to shells, it only asks whether the process lives.
+    if (signalNumber === 0) throw new RangeError("signalNumber must not be 0; refresh() says whether the command runs");
     const [caller, request] = [this.#target.caller(rest), { ...this.#name, signal: signalNumber }];
     const { command } = await (signalNumber
       ? caller.callOnce(rpc.killCommand, request)

@@ -6,7 +6,7 @@ import type { EditResult, FileEntry, SearchResult, WatchedChange } from "../reco
 import { type Caller, type CallOptions, ignoring } from "../wire/caller.js";
 import { acceptData, concatenate, type Data } from "../wire/data.js";
 import { plain } from "../wire/decoding.js";
-import { flag, int64, newId, refuseUnknown, text, texts } from "../wire/encoding.js";
+import { fileMode, flag, int64, newId, refuseUnknown, text, texts } from "../wire/encoding.js";
 import { Stream } from "./streams.js";
 import type { Target } from "./target.js";
 import * as transfers from "./transfers.js";
@@ -87,7 +87,7 @@ export class Files {
   async write(path: string, data: Data, options: TransferOptions & { mode?: number } = {}): Promise<FileEntry> {
     const { mode, onProgress, ...rest } = options;
     acceptData("data", data);
-    const header = { ...this.#address(path), mode };
+    const header = { ...this.#address(path), mode: fileMode(mode) };
     const { file } = await transfers.sendFile(this.#target.caller(rest), header, transfers.payloadOf(data), onProgress);
     return plain(pb.FileInfoSchema, file);
   }
@@ -154,7 +154,8 @@ export class Files {
 
   /** Creates a directory and its parents. One that exists is no error. */
   async mkdir(path: string, { mode, ...rest }: CallOptions & { mode?: number } = {}): Promise<FileEntry> {
-    const { file } = await this.#target.caller(rest).call(rpc.makeDirectory, { ...this.#address(path), mode });
+    const request = { ...this.#address(path), mode: fileMode(mode) };
+    const { file } = await this.#target.caller(rest).call(rpc.makeDirectory, request);
     return plain(pb.FileInfoSchema, file);
   }
 
@@ -203,11 +204,12 @@ export class Files {
   async download(path: string, target: string, { onProgress, ...rest }: TransferOptions = {}): Promise<void> {
     const [caller, address] = [this.#target.caller(rest), this.#address(path)];
     const { type, mode } = (await caller.call(rpc.statFile, { ...address, followSymlinks: true })).file!;
-    await caller.retrying(() =>
+    const attempt = () =>
       type === pb.FileType.DIRECTORY
         ? platform.saveDirectory(transfers.counted(transfers.receiveArchive(caller, address), onProgress), target)
-        : platform.saveFile(transfers.counted(transfers.receiveFile(caller, address), onProgress), target, mode),
-    );
+        : platform.saveFile(transfers.counted(transfers.receiveFile(caller, address), onProgress), target, mode);
+    // A second attempt would repeat the bytes that a pipe's reader already has.
+    await ((await platform.isPipe(target)) ? attempt() : caller.retrying(attempt));
   }
 
   /** Unpacks a tar archive into a directory, and returns the number of entries. A string is a local file's path. */

@@ -1,6 +1,8 @@
+import type { MessageInitShape } from "@bufbuild/protobuf";
+
 import { CodeFailedError } from "../errors/failures.js";
 import { StdinClosedError } from "../errors/reasons.js";
-import { SessionService } from "../gen/sandkeeper/v1/session_service_pb.js";
+import { SessionService, type StreamExecRequestSchema } from "../gen/sandkeeper/v1/session_service_pb.js";
 import { type CaptureOptions, type CommandLine, type CommandOptions, commandSpec } from "../options.js";
 import type { CellEnd, CellOutput, CellResult, CommandEnd, ExecResult, OutputPiece } from "../records.js";
 import { type Caller, type CallOptions, CLEANUP, ignoring } from "../wire/caller.js";
@@ -35,6 +37,8 @@ export interface CellOptions extends CallOptions {
   commandId?: string;
 }
 
+type RunRequest = MessageInitShape<typeof StreamExecRequestSchema> & { commandId: string };
+
 const rpc = SessionService.method;
 
 /** Runs commands and cells in one session. A sandbox runs them in its default session. */
@@ -54,7 +58,8 @@ export class Runner {
    */
   async exec(command: CommandLine, { maxOutputBytes, check, ...options }: ExecOptions = {}): Promise<ExecResult> {
     const { caller, request, input } = this.#prepare(command, options);
-    return checked(await new Capture(maxOutputBytes).read(request.commandId, this.#run(caller, request, input)), check);
+    const progress = this.#run(caller, { ...request, acceptWhole: true }, input);
+    return checked(await new Capture(maxOutputBytes).read(request.commandId, progress), check);
   }
 
   /** As `exec`, but yields the output as it comes. A slow reader slows the command, and one that leaves kills it. */
@@ -137,7 +142,7 @@ export class Runner {
     };
   }
 
-  async *#run(caller: Caller, request: { commandId: string; terminal?: TerminalSize }, input?: Data): Progress {
+  async *#run(caller: Caller, request: RunRequest, input?: Data): Progress {
     const resumable = { ...request, offset: 0n };
     const name = { sandboxId: this.#target.sandboxId, commandId: request.commandId };
     let feeder: stdin.Feeder | undefined;
@@ -147,6 +152,9 @@ export class Runner {
         if (message.case === "output") resumable.offset = message.value.nextOffset;
         if (message.case === "result") feeder?.throwIfFailed();
         if (message.case === "output" || message.case === "result") yield message.value;
+        if (message.case !== "whole") continue;
+        resumable.offset = message.value.output.at(-1)?.nextOffset ?? resumable.offset;
+        yield* [...message.value.output, message.value.result!];
       }
     } finally {
       feeder?.abandon();

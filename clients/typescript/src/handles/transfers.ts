@@ -35,13 +35,13 @@ export function sendFile(
   onProgress?: OnProgress,
 ) {
   return sending(caller, payload, (data) =>
-    caller.upload(FileService.method.writeFile, headed(caller, header, data, onProgress)),
+    caller.upload(FileService.method.writeFile, (caller) => headed(caller, header, data, onProgress)),
   );
 }
 
 export function sendArchive(caller: Caller, header: Address, payload: Payload, onProgress?: OnProgress) {
   return sending(caller, payload, (data) =>
-    caller.upload(FileService.method.uploadArchive, headed(caller, header, data, onProgress)),
+    caller.upload(FileService.method.uploadArchive, (caller) => headed(caller, header, data, onProgress)),
   );
 }
 

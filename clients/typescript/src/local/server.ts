@@ -10,7 +10,8 @@ import type { PrivateServer, ServerSettings } from "../platform/contract.js";
 import { newId } from "../wire/encoding.js";
 
 const READY = "Sandkeeper is listening on ";
-const RESERVED = ["listen", "data_dir", "database_url", "config"];
+// An HTTP port would let any user of the machine mount this user's files.
+const RESERVED = ["listen", "http_listen", "data_dir", "database_url", "config"];
 // These go in the server's environment, since any user can read its arguments.
 const SECRET = ["egress_proxy", "encryption_key", "next_encryption_key"];
 const QUOTED_CHARACTERS = 1000;

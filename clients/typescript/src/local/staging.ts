@@ -7,6 +7,11 @@ import { newId } from "../wire/encoding.js";
 import { unlessMissing } from "./missing.js";
 import { unpack } from "./unpacking.js";
 
+export async function isPipe(path: string): Promise<boolean> {
+  const status = await unlessMissing(stat(path));
+  return Boolean(status && !status.isFile() && !status.isDirectory());
+}
+
 /** Replaces the target as a plain write would: through a symlink, and keeping an existing file's mode. */
 export async function saveFile(pieces: AsyncIterable<Uint8Array>, target: string, mode: number): Promise<void> {
   const existing = await unlessMissing(stat(target));

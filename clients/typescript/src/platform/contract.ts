@@ -22,12 +22,16 @@ export interface PrivateServer {
 export type ServerSettings = Record<string, string | number | boolean | readonly string[]>;
 
 export interface Platform {
-  /** How to keep `fetch` from following redirects. */
-  fetchOptions: RequestInit;
+  /** What `fetch` needs to send a body of any size. */
+  uploadOptions: RequestInit;
+  /** The global `fetch`, made to wait for an answer for as long as the call's deadline allows. */
+  fetch: typeof fetch;
   grpcChannel(address: string, caFile: string | undefined, interceptors: Interceptor[]): Channel;
   absolutePath(path: string): string;
   openSource(path: string, exclude: readonly string[]): Promise<Source>;
   openBuild(directory: string, dockerfile: string | undefined): Promise<{ dockerfile: string; context: Source }>;
+  /** Whether what is written there cannot be taken back, as with a pipe or a terminal. */
+  isPipe(path: string): Promise<boolean>;
   saveFile(pieces: AsyncIterable<Uint8Array>, target: string, mode: number): Promise<void>;
   saveDirectory(archive: AsyncIterable<Uint8Array>, target: string): Promise<void>;
   startServer(settings: ServerSettings): Promise<PrivateServer>;

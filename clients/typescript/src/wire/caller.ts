@@ -131,23 +131,28 @@ export class Caller {
     }
   }
 
-  /** One attempt. If `requests` throws, the upload ends without its commit, and that error is thrown. */
+  /**
+   * One attempt. If the requests' generator throws, the upload ends without its commit, and that error is thrown.
+   * The caller that `open` gets ends with the attempt, so a source that has stalled is not waited for after it.
+   */
   async upload<I extends DescMessage, O extends DescMessage>(
     method: DescMethodClientStreaming<I, O>,
-    requests: AsyncGenerator<Init<I>, void>,
+    open: (caller: Caller) => AsyncGenerator<Init<I>, void>,
   ): Promise<Shape<O>> {
-    const failed = new AbortController();
-    const next = () => requests.next().catch((error) => failed.abort(error));
+    const ended = new AbortController();
+    const caller = this.until(ended.signal);
+    const requests = open(caller);
+    const next = () => requests.next().catch((error) => ended.abort(error));
     async function* untilFailure() {
       for (let request; (request = await next()) && !request.done;) yield request.value;
     }
     try {
       let answer: Shape<O> | undefined;
-      for await (answer of this.until(failed.signal).#exchange(method, untilFailure()));
+      for await (answer of caller.#exchange(method, untilFailure()));
       if (!answer) throw new ConnectionFailedError("the upload ended without an answer");
       return answer;
     } finally {
-      // Not awaited, since the source may be waiting for data that never comes.
+      ended.abort();
       requests.return().catch(() => {});
     }
   }

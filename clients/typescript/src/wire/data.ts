@@ -36,35 +36,70 @@ export function asBytes(name: string, data: string | Uint8Array | ArrayBuffer): 
   throw wrongType(name, "text or bytes", data);
 }
 
-/** `data` in pieces that fit a message. A source that stalls does not outlast the call. */
+/** `data` in pieces that fit a message. A source that stalls does not outlast the call: it is closed. */
 export async function* chunks(caller: Caller, data: Data): AsyncGenerator<Uint8Array, void> {
-  const blocks = blocksOf(data);
+  const source = readerOf(data);
+  const encoder = new PieceEncoder();
   try {
-    for (let block; !(block = await caller.wait(() => blocks.next(), "waiting for data to send")).done;) {
-      const bytes = asBytes("each piece of data", block.value);
-      for (let start = 0; start < bytes.length; start += CHUNK_BYTES) yield bytes.subarray(start, start + CHUNK_BYTES);
+    for (let block; !(block = await caller.wait(() => source.read(), "waiting for data to send")).done;) {
+      yield* cut(encoder.encode(block.value as Block));
     }
+    yield* cut(encoder.flush());
   } finally {
-    blocks.return().catch(() => {});
+    // Not awaited, since a generator ends only after the read that it is in.
+    source.cancel().catch(() => {});
   }
 }
 
-async function* blocksOf(data: Data): AsyncGenerator<string | Uint8Array | ArrayBuffer, void> {
+function* cut(bytes: Uint8Array): Generator<Uint8Array, void> {
+  for (let start = 0; start < bytes.length; start += CHUNK_BYTES) yield bytes.subarray(start, start + CHUNK_BYTES);
+}
+
+type Block = string | Uint8Array | ArrayBuffer;
+
+function readerOf(data: Data): { read(): Promise<{ done?: boolean; value?: unknown }>; cancel(): Promise<void> } {
+  // A stream's iterator cannot be ended during a read, but its reader can.
+  if (typeof data === "object" && "getReader" in data) return data.getReader();
+  const blocks = blocksOf(data);
+  return {
+    read: () => blocks.next(),
+    async cancel() {
+      // The same holds for the iterator of a Node stream.
+      if (typeof data === "object" && "destroy" in data && typeof data.destroy === "function") data.destroy();
+      await blocks.return();
+    },
+  };
+}
+
+async function* blocksOf(data: Exclude<Data, ReadableStream>): AsyncGenerator<Block, void> {
   if (data instanceof Blob) {
     for (let start = 0; start < data.size; start += CHUNK_BYTES)
       yield data.slice(start, start + CHUNK_BYTES).arrayBuffer();
   } else if (isRepeatable(data)) {
     yield data;
-  } else if ("getReader" in data) {
-    // Not every browser can iterate a stream.
-    const reader = data.getReader();
-    try {
-      for (let block; !(block = await reader.read()).done;) yield block.value;
-    } finally {
-      await reader.cancel();
-    }
   } else {
     yield* data;
+  }
+}
+
+/** Text may be cut between the two halves of a character such as an emoji. The first then waits for the second. */
+class PieceEncoder {
+  #half = "";
+
+  encode(block: Block): Uint8Array {
+    if (typeof block !== "string") {
+      const bytes = asBytes("each piece of data", block);
+      return this.#half ? concatenate([this.flush(), bytes]) : bytes;
+    }
+    const text = this.#half + block;
+    this.#half = /[\ud800-\udbff]/.test(text.slice(-1)) ? text.slice(-1) : "";
+    return new TextEncoder().encode(text.slice(0, text.length - this.#half.length));
+  }
+
+  flush(): Uint8Array {
+    const bytes = new TextEncoder().encode(this.#half);
+    this.#half = "";
+    return bytes;
   }
 }
 

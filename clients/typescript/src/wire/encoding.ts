@@ -39,6 +39,12 @@ export function flag(name: string, value: boolean | undefined): boolean | undefi
   return value;
 }
 
+/** Protobuf would read "755" as a decimal number. */
+export function fileMode(mode: number | undefined): number | undefined {
+  if (mode !== undefined && typeof mode !== "number") throw wrongType("mode", "a number such as 0o755", mode);
+  return mode;
+}
+
 export function milliseconds(name: string, value: number): number {
   if (typeof value !== "number") throw wrongType(name, "a number of milliseconds", value);
   if (Number.isNaN(value)) throw new RangeError(`${name} must not be NaN`);

@@ -19,7 +19,7 @@ export function httpChannel(url: string, interceptors: Interceptor[], given?: ty
   const baseUrl = url.replace(/\/+$/, "");
   const open = new Set<AbortController>();
   // Connect aborts a call's signal whenever the call ends, also when it ends well.
-  const send: typeof fetch = (input, init) => {
+  const send = (input: Parameters<typeof fetch>[0], init?: RequestInit, more?: RequestInit) => {
     const request = new AbortController();
     init?.signal?.throwIfAborted();
     init?.signal?.addEventListener("abort", () => {
@@ -27,7 +27,9 @@ export function httpChannel(url: string, interceptors: Interceptor[], given?: ty
       request.abort();
     });
     open.add(request);
-    return (given ?? fetch)(input, { ...init, ...platform.fetchOptions, signal: request.signal });
+    // Connect's own choice is "error", which Cloudflare's runtime refuses. With it, too, Node 20 forgets the signal of
+    // an open answer at its next garbage collection, and the command that the caller gave up would run on.
+    return (given ?? platform.fetch)(input, { ...init, redirect: "manual", ...more, signal: request.signal });
   };
   const connect = createConnectTransport({ baseUrl, interceptors, useBinaryFormat: true, fetch: send });
   // A PUT answers, and fails, as a unary call in JSON does. So it is one, with another request.
@@ -38,7 +40,11 @@ export function httpChannel(url: string, interceptors: Interceptor[], given?: ty
       const body = await unlessAborted(bodyOf(messages), init!.signal!);
       const headers = new Headers(init!.headers);
       headers.set("content-type", "application/octet-stream");
-      return send(target, { ...init, method: "PUT", headers, body, duplex: "half" } as RequestInit);
+      return send(
+        target,
+        { ...init, method: "PUT", headers, body, duplex: "half" } as RequestInit,
+        platform.uploadOptions,
+      );
     };
     const once = createConnectTransport({ baseUrl, interceptors, fetch: upload });
     const nothing = create(method.input) as MessageInitShape<typeof method.input>;

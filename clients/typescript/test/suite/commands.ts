@@ -130,6 +130,7 @@ describe("commands", () => {
   it("waits for, signals and kills a background command", async () => {
     const job = await box.spawn(["sleep", "999"]);
     await assert.rejects(job.wait({ timeoutMs: 50 }), /still running after 50 ms/);
+    await assert.rejects(job.kill({ signalNumber: 0 }), RangeError);
     assert.equal((await job.refresh()).state, "running");
     await job.kill({ signalNumber: 9 });
     assert.equal((await job.wait()).signal, 9);

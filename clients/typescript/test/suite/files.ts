@@ -2,6 +2,7 @@ import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import * as fs from "node:fs";
 import { join } from "node:path";
+import { PassThrough } from "node:stream";
 import { after, before, describe, it } from "node:test";
 
 import { create } from "@bufbuild/protobuf";
@@ -15,7 +16,7 @@ import {
   WriteFileRequestSchema,
 } from "sandkeeper";
 
-import { all, client, failing, stalling } from "./connection.js";
+import { all, client, eventually, failing, stalling } from "./connection.js";
 
 describe("files", () => {
   let box: SandboxHandle;
@@ -77,6 +78,31 @@ describe("files", () => {
     await assert.rejects(box.files.write("kept", [1, 2] as never), /must be text or bytes/);
     await assert.rejects(box.files.write("kept", {} as never), /data must be text/);
     assert.equal(await box.files.readText("kept"), "old");
+  });
+
+  it("closes a stalled stream when its call ends, however it ends", async () => {
+    const [refused, unread] = [new PassThrough(), new PassThrough()];
+    let cancelled = false;
+    const late = new ReadableStream({ cancel: () => void (cancelled = true) });
+    for (const stream of [refused, unread]) stream.write("ab");
+    // The timer of this deadline must not keep the process from exiting.
+    await assert.rejects(box.files.write("/tmp", refused, { deadlineMs: 3_600_000 }), IsDirectoryError);
+    await assert.rejects(box.files.write("late", late, { deadlineMs: 200 }), DeadlineExceededError);
+    await box.exec(["head", "-c2"], { stdin: unread });
+    await eventually(async () => refused.destroyed && cancelled && unread.destroyed);
+  });
+
+  it("writes the same bytes wherever text is cut into pieces", async () => {
+    const text = "a😀😀é\ud83d";
+    for (let place = 0; place <= text.length; place++) {
+      await box.files.write("cut", [text.slice(0, place), "", text.slice(place), Uint8Array.of(33), "\ud83d"]);
+      assert.equal(await box.files.readText("cut"), "a😀😀é\ufffd!\ufffd");
+    }
+  });
+
+  it("refuses a mode that is text", async () => {
+    await assert.rejects(box.files.write("script", "", { mode: "755" as never }), /0o755/);
+    await assert.rejects(box.files.mkdir("bin", { mode: "755" as never }), /0o755/);
   });
 
   it("uploads through the bare stub, but only with a commit", async () => {
