@@ -2,60 +2,16 @@
 
 import base64
 import json
-import os
-import re
-import shlex
 import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import pytest
 
 from tests.harness import jupyter
 from tests.harness.internet import ADDRESS, SERVER_WITH_NAMES, TOKEN, Internet
-from tests.harness.server import clean_environment
 
-DOCS = Path(__file__).parents[3] / "docs"
-RUN = ("sh", "python")
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def follow(tmp_path):
-    """Runs a page's `sh` and `python` blocks in order, and finds its `text` blocks in their output.
-
-    Python that begins with a file's name in a comment is saved as that file.
-    """
-
-    def run(page, server, *, replace=None, **env):
-        text = (DOCS / page).read_text()
-        for old, new in (replace or {}).items():
-            assert old in text
-            text = text.replace(old, new)
-        blocks = re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S)
-        script = "\n".join(
-            as_shell(code) if kind == "python" else code for kind, code in blocks if kind in RUN
-        )
-        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        env = clean_environment(SANDKEEPER_ADDRESS=server.address, PATH=path, HOME=str(tmp_path), **env)
-        done = subprocess.run(
-            ["bash", "-ec", script], cwd=tmp_path, env=env, input="", capture_output=True, text=True
-        )
-        assert (done.returncode, done.stderr) == (0, ""), done.stdout
-        promised = [code for kind, code in blocks if kind == "text"]
-        assert promised
-        assert [each for each in promised if each not in done.stdout] == [], done.stdout
-        return done.stdout
-
-    return run
-
-
-def as_shell(code):
-    if named := re.match(r"# (\S+\.py)\n", code):
-        return f"printf %s {shlex.quote(code[named.end() :])} > {named[1]}"
-    return f"python -c {shlex.quote(code)}"
 
 
 class ChatModel(BaseHTTPRequestHandler):
@@ -107,7 +63,7 @@ def test_a_private_repository(follow, start_server, tmp_path):
 
 def test_an_evaluation(follow, server_of):
     server = server_of("local_image")
-    follow("recipes/evaluation.md", server, replace={"debian:12-slim": server.backend.spec["image"]})
+    assert follow("recipes/evaluation.md", server, replace={"debian:12-slim": server.backend.spec["image"]})
 
 
 def test_data_analysis(follow, start_server, tmp_path):
@@ -120,4 +76,4 @@ def test_data_analysis(follow, start_server, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["rollouts", "dev-server", "from-e2b-or-daytona"])
 def test_a_recipe_that_needs_only_a_server(follow, server, recipe):
-    follow(f"recipes/{recipe}.md", server)
+    assert follow(f"recipes/{recipe}.md", server)
