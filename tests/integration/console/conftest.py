@@ -21,6 +21,7 @@ def server():
     settings = {
         "webhook_allowed_networks": "127.0.0.0/8",
         "webhook_retry_period": 0,
+        "idle_extension": 1,
         "egress_allowed_networks": "127.0.0.0/30",
     }
     with scratch_directory() as directory, closing(Server(directory, **settings)) as server:

@@ -78,6 +78,34 @@ def test_a_terminal_takes_keys_and_sizes_and_ends_with_its_page(box, page, visit
     wait_for(lambda: [command.info.state for command in box.list_commands()] == ["finished"] * 2)
 
 
+def test_a_long_paste_arrives_whole_and_a_huge_one_is_refused(box, page, visit):
+    visit("/sandboxes/box/terminal")
+    press(page, "Open a terminal")
+    expect(page.locator(".xterm-rows")).to_contain_text("$")
+    page.keyboard.type("cat >pasted\n")
+    wait_for(lambda: box.files.exists("pasted"))
+    paste = """(field, text) => {
+        const clipboardData = new DataTransfer();
+        clipboardData.setData("text/plain", text);
+        field.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+    }"""
+    text = ("x" * 99 + "\n") * 5000
+    page.locator(".xterm textarea").evaluate(paste, text * 3)
+    expect(page.get_by_role("status")).to_contain_text("Nothing was pasted")
+    page.locator(".xterm textarea").evaluate(paste, text)
+    wait_for(lambda: box.files.read_text("pasted") == text)
+
+
+def test_a_forgotten_terminal_does_not_keep_its_sandbox_awake(client, box, page, visit):
+    main = visit("/sandboxes/box/terminal")
+    press(page, "Open a terminal")
+    expect(page.locator(".xterm-rows")).to_contain_text("$")
+    box.update(idle_timeout=1)
+    expect(main).to_contain_text("Nothing used it for its idle timeout")
+    starts = client.events(sandbox_id="box", event_types=["sandbox.started"])
+    assert [event.reason for event in starts if event.uid == box.info.uid] == ["requested"]
+
+
 def test_files_are_browsed_viewed_uploaded_and_downloaded(box, page, visit):
     box.files.write("a dir/notes & more?.txt", "\nfirst line\n")
     data = random.Random(1).randbytes(3_000_000)

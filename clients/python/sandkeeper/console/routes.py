@@ -177,6 +177,8 @@ def _transfer(console: Console, transfer: Transfer) -> Handler:
 
 
 def _explain(error: Exception) -> str:
+    if isinstance(error, errors.ConnectionFailedError):  # The SDK's advice is for a first connection.
+        return "The console has lost its connection to the server."
     if isinstance(error, errors.UnauthenticatedError):
         return f"The server refuses the API key ({error}). Start the console again with a valid one."
     return sentence(str(error))

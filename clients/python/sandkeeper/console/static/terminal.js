@@ -2,7 +2,7 @@
 
 import { openSocket } from "./api.js";
 
-const PASTE_PIECE_BYTES = 64 * 1024;
+const MAX_PASTE_BYTES = 1024 * 1024;
 
 class SandboxTerminal extends HTMLElement {
   #close = () => {};
@@ -54,7 +54,8 @@ class SandboxTerminal extends HTMLElement {
 
     terminal.onData((text) => {
       const keys = new TextEncoder().encode(text);
-      for (let at = 0; at < keys.length; at += PASTE_PIECE_BYTES) send(keys.subarray(at, at + PASTE_PIECE_BYTES));
+      if (keys.length <= MAX_PASTE_BYTES) send(keys);
+      else status.textContent = "Nothing was pasted, as the text is over 1 MiB. Upload it as a file.";
     });
     terminal.onBinary((text) => send(Uint8Array.from(text, (letter) => letter.charCodeAt(0))));
     terminal.onResize(({ rows, cols }) => send(JSON.stringify({ rows, columns: cols })));

@@ -12,11 +12,11 @@ from aiohttp import WSMsgType, web
 from sandkeeper import AsyncCommand, AsyncSandbox, SandkeeperError
 from sandkeeper.console.guard import TERMINAL_PROTOCOL
 from sandkeeper.console.visit import State, Visit
-from sandkeeper.errors import SandboxStoppedError
+from sandkeeper.errors import LimitExceededError, SandboxStoppedError
 
 _SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 _MAX_UNDRAWN_BYTES = 256 * 1024
-_MAX_UNSENT_BYTES = 1024 * 1024
+_MAX_UNSENT_BYTES = 4 * 1024 * 1024
 _HEARTBEAT_SECONDS = 30
 
 
@@ -53,7 +53,7 @@ class _Relay:
         self._socket = socket
         self._undrawn = 0
         self._unsent = bytearray()
-        self._drew, self._typed, self._sent = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._drew, self._typed = asyncio.Event(), asyncio.Event()
 
     async def run(self, box: AsyncSandbox, size: tuple[int, int]) -> str:
         """Returns what to tell the user. Leaving the stream kills the shell."""
@@ -85,9 +85,9 @@ class _Relay:
             if message.type is WSMsgType.BINARY:
                 self._unsent += message.data
                 self._typed.set()
-                while len(self._unsent) > _MAX_UNSENT_BYTES:
-                    self._sent.clear()
-                    await self._sent.wait()
+                # Waiting here would hold up the page's reports, and with them the shell.
+                if len(self._unsent) > _MAX_UNSENT_BYTES:
+                    raise LimitExceededError("the shell is not reading what was pasted into it")
             elif message.type is WSMsgType.TEXT:
                 match message.json():
                     case {"drawn": int(count)}:
@@ -102,6 +102,5 @@ class _Relay:
         while await self._typed.wait():
             self._typed.clear()
             keys, self._unsent = bytes(self._unsent), bytearray()
-            self._sent.set()
             with suppress(SandkeeperError):
                 await shell.write_stdin(keys)
