@@ -1,4 +1,8 @@
-// Package sandkeeper connects to a Sandkeeper server. The messages and stubs are in sandkeeperv1.
+// Package sandkeeper runs commands, code and file transfers in the sandboxes of a Sandkeeper server.
+//
+// [Client.CreateSandbox] returns a [Sandbox], from which most else is reached. A call's context covers its
+// retries too. Wherever a method takes a pointer to options, nil means the defaults. A failed call returns
+// an [*Error], which [errors.Is] matches against a [Reason]. The messages and stubs are in sandkeeperv1.
 package sandkeeper
 
 import (
@@ -30,22 +34,33 @@ type Options struct {
 	CAFile string
 	// DialOptions are applied last.
 	DialOptions []grpc.DialOption
+	// RetryFor is how long a call that is safe to repeat waits for a server that has gone away. Zero is a
+	// minute, and [Never] turns retries off. It has no effect on the stubs, which never retry.
+	RetryFor time.Duration
 }
 
-// Client holds the four services on one connection. It is safe for concurrent use.
+// Client is a connection to a server. Its fields are the generated stubs, for what its methods do not cover.
+// It is safe for concurrent use, and so are the handles that it returns.
 type Client struct {
 	Sandboxes pb.SandboxServiceClient
 	Sessions  pb.SessionServiceClient
 	Files     pb.FileServiceClient
 	Volumes   pb.VolumeServiceClient
 	Webhooks  pb.WebhookServiceClient
-	conn      *grpc.ClientConn
+	conn      *connection
 }
 
 // NewClient returns a client that connects on first use, and again whenever the connection breaks.
 func NewClient(options Options) (*Client, error) {
-	address := strings.TrimSpace(cmp.Or(options.Address, os.Getenv("SANDKEEPER_ADDRESS"), "127.0.0.1:50051"))
-	target, transport, err := transportFor(address, cmp.Or(options.CAFile, os.Getenv("SANDKEEPER_CA_FILE")))
+	options.Address = cmp.Or(options.Address, os.Getenv("SANDKEEPER_ADDRESS"), "127.0.0.1:50051")
+	options.APIKey = cmp.Or(options.APIKey, os.Getenv("SANDKEEPER_API_KEY"))
+	options.CAFile = cmp.Or(options.CAFile, os.Getenv("SANDKEEPER_CA_FILE"))
+	return connect(options)
+}
+
+// connect takes nothing from the environment.
+func connect(options Options) (*Client, error) {
+	target, transport, err := transportFor(strings.TrimSpace(options.Address), options.CAFile)
 	if err != nil {
 		return nil, fmt.Errorf("sandkeeper: reading the CA file: %w", err)
 	}
@@ -56,7 +71,7 @@ func NewClient(options Options) (*Client, error) {
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: 20 * time.Second}),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 30 * time.Second}),
 	}
-	if key := strings.TrimSpace(cmp.Or(options.APIKey, os.Getenv("SANDKEEPER_API_KEY"))); key != "" {
+	if key := strings.TrimSpace(options.APIKey); key != "" {
 		dial = append(dial, grpc.WithPerRPCCredentials(bearer(key)))
 	}
 	conn, err := grpc.NewClient(target, append(dial, options.DialOptions...)...)
@@ -69,12 +84,17 @@ func NewClient(options Options) (*Client, error) {
 		Files:     pb.NewFileServiceClient(conn),
 		Volumes:   pb.NewVolumeServiceClient(conn),
 		Webhooks:  pb.NewWebhookServiceClient(conn),
-		conn:      conn,
+		conn:      newConnection(conn, options.RetryFor),
 	}, nil
 }
 
 // Close ends every open call and watch. Sandboxes go on running.
-func (c *Client) Close() error { return c.conn.Close() }
+func (c *Client) Close() error { return c.conn.close() }
+
+// ServerInfo returns the server's version, its providers with what each can do, and its limits.
+func (c *Client) ServerInfo(ctx context.Context) (*ServerInfo, error) {
+	return call(ctx, c.retries(), c.Sandboxes.GetServerInfo, &pb.GetServerInfoRequest{})
+}
 
 func transportFor(address, caFile string) (string, credentials.TransportCredentials, error) {
 	address = strings.TrimSuffix(address, "/")
