@@ -14,9 +14,10 @@ const pageSize = 1000
 type unaryRPC[Request, Response any] = func(context.Context, Request, ...grpc.CallOption) (Response, error)
 
 // call makes a unary call, and repeats it as far as retries allows.
-func call[Request, Response any](
+func call[Request proto.Message, Response any](
 	ctx context.Context, retries *retries, rpc unaryRPC[Request, Response], request Request,
 ) (response Response, err error) {
+	retries.conn.applyNoWake(request)
 	err = retries.do(ctx, func() (err error) {
 		response, err = rpc(ctx, request)
 		return retries.conn.outcome(ctx, err)
@@ -25,7 +26,7 @@ func call[Request, Response any](
 }
 
 // paged yields the items of every page. pageToken points at that field of the request.
-func paged[Request any, Page interface{ GetNextPageToken() string }, Item any](
+func paged[Request proto.Message, Page interface{ GetNextPageToken() string }, Item any](
 	ctx context.Context, c *Client, rpc unaryRPC[Request, Page], request Request, pageToken *string, items func(Page) []Item,
 ) iter.Seq2[Item, error] {
 	return func(yield func(Item, error) bool) {
@@ -80,6 +81,7 @@ type stream[Response any] struct {
 func newStream[Request proto.Message, Response any](
 	ctx context.Context, retries *retries, rpc unaryRPC[Request, grpc.ServerStreamingClient[Response]], request Request,
 ) *stream[Response] {
+	retries.conn.applyNoWake(request)
 	ctx, cancel := context.WithCancel(ctx)
 	open := func() (grpc.ServerStreamingClient[Response], error) { return rpc(ctx, proto.CloneOf(request)) }
 	return &stream[Response]{ctx: ctx, close: cancel, retries: retries, open: open}

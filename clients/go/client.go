@@ -37,6 +37,9 @@ type Options struct {
 	// RetryFor is how long a call that is safe to repeat waits for a server that has gone away. Zero is a
 	// minute, and [Never] turns retries off. It has no effect on the stubs, which never retry.
 	RetryFor time.Duration
+	// NoWake is for dashboards. Reading files, sessions and commands then neither wakes a sandbox nor keeps it
+	// awake, and is [ErrSandboxStopped] if it does not run. It has no effect on the stubs.
+	NoWake bool
 }
 
 // Client is a connection to a server. Its fields are the generated stubs, for what its methods do not cover.
@@ -84,11 +87,12 @@ func connect(options Options) (*Client, error) {
 		Files:     pb.NewFileServiceClient(conn),
 		Volumes:   pb.NewVolumeServiceClient(conn),
 		Webhooks:  pb.NewWebhookServiceClient(conn),
-		conn:      newConnection(conn, options.RetryFor),
+		conn:      newConnection(conn, options),
 	}, nil
 }
 
-// Close ends every open call and watch. Sandboxes go on running.
+// Close ends every open call and watch. Sandboxes go on running. It first waits, for at most 30 s, for the
+// clean-up after any [Client.CreateSandbox] whose context ended.
 func (c *Client) Close() error { return c.conn.close() }
 
 // ServerInfo returns the server's version, its providers with what each can do, and its limits.

@@ -11,25 +11,48 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
 // connection is what all the calls of one client share.
 type connection struct {
 	channel  *grpc.ClientConn
 	retryFor time.Duration
+	noWake   bool
 	// Until the server has answered once, a failure to connect more likely means a wrong address.
 	answered  atomic.Bool
 	closed    chan struct{}
 	closeOnce sync.Once
+	// cleanups is held for reading by each clean-up that runs in the background.
+	cleanups sync.RWMutex
 	// stopServer is set if the server is the client's own.
 	stopServer func() error
 }
 
-func newConnection(channel *grpc.ClientConn, retryFor time.Duration) *connection {
-	return &connection{channel: channel, retryFor: max(cmp.Or(retryFor, time.Minute), 0), closed: make(chan struct{})}
+func newConnection(channel *grpc.ClientConn, options Options) *connection {
+	return &connection{
+		channel:  channel,
+		retryFor: max(cmp.Or(options.RetryFor, time.Minute), 0),
+		noWake:   options.NoWake,
+		closed:   make(chan struct{}),
+	}
+}
+
+// applyNoWake sets the field no_wake, if the client has that option and the request has that field.
+func (c *connection) applyNoWake(request proto.Message) {
+	if !c.noWake {
+		return
+	}
+	message := request.ProtoReflect()
+	if field := message.Descriptor().Fields().ByName("no_wake"); field != nil {
+		message.Set(field, protoreflect.ValueOfBool(true))
+	}
 }
 
 func (c *connection) close() error {
+	c.cleanups.Lock()
+	defer c.cleanups.Unlock()
 	c.closeOnce.Do(func() { close(c.closed) })
 	err := c.channel.Close()
 	if err == nil && c.stopServer != nil {
@@ -82,6 +105,19 @@ func (c *connection) isClosed() bool {
 }
 
 const cleanupTime = 30 * time.Second
+
+// cleanUpInBackground is for a call whose context has ended, and which must return now. Closing waits for it.
+func (c *connection) cleanUpInBackground(ctx context.Context, cleanUp func(context.Context)) {
+	if !c.cleanups.TryRLock() { // The client is closing.
+		return
+	}
+	go func() {
+		defer c.cleanups.RUnlock()
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTime)
+		defer cancel()
+		cleanUp(ctx)
+	}()
+}
 
 // forCleanup gives a context that has already ended some new time, since that is often why a clean-up runs.
 func forCleanup(ctx context.Context) (context.Context, context.CancelFunc) {

@@ -34,6 +34,8 @@ const (
 	ErrSandboxExists Reason = "SANDBOX_EXISTS"
 	// The call needs a running sandbox and does not wake one.
 	ErrSandboxNotRunning Reason = "SANDBOX_NOT_RUNNING"
+	// The client has NoWake, and the sandbox is stopped or failed.
+	ErrSandboxStopped Reason = "SANDBOX_STOPPED"
 	// Another host's server has the sandbox; "address" names it.
 	ErrSandboxElsewhere Reason = "SANDBOX_ELSEWHERE"
 	// "if_uid" does not match: the id now names another sandbox.

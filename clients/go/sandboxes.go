@@ -13,7 +13,7 @@ import (
 // CreateSandbox creates a sandbox that lasts until it is destroyed, and waits until it runs.
 //
 // A sandbox that fails to start is kept, with its log, only if the options gave it an ID. If ctx ends first,
-// the server destroys the sandbox by itself.
+// the sandbox is destroyed in the background.
 func (c *Client) CreateSandbox(ctx context.Context, options *SandboxOptions) (*Sandbox, error) {
 	o := orDefaults(options)
 	spec, err := o.spec()
@@ -25,19 +25,28 @@ func (c *Client) CreateSandbox(ctx context.Context, options *SandboxOptions) (*S
 	if err == nil {
 		return c.sandbox(response.GetSandbox()), nil
 	}
-	if o.ID == "" && mayLeaveFailedSandbox(err) {
-		ctx, cancel := context.WithTimeout(ctx, cleanupTime)
-		defer cancel()
-		err = withCleanupFailure(err, c.DestroySandbox(ctx, request.SandboxId))
+	if o.ID != "" { // It may name somebody else's sandbox.
+		return nil, err
 	}
-	return nil, err
+	return nil, withCleanupFailure(err, c.discard(ctx, request.SandboxId, err))
 }
 
-func mayLeaveFailedSandbox(err error) bool {
-	refusedOrAbandoned := []Reason{
-		ErrInvalidArgument, ErrUnauthenticated, ErrReadOnlyKey, ErrRateLimited, ErrOverloaded, ErrDeadlineExceeded,
+// discard removes what a failed create may have left, since the caller never learns its id.
+func (c *Client) discard(ctx context.Context, id string, failure error) error {
+	if ctx.Err() != nil || errors.Is(failure, ErrDeadlineExceeded) {
+		// The server undoes a create whose caller has gone, but not one whose answer was already on its way.
+		c.conn.cleanUpInBackground(ctx, func(ctx context.Context) {
+			_, _ = call(ctx, c.onlyIfRefused(), c.Sandboxes.DestroySandbox, &pb.DestroySandboxRequest{SandboxId: id})
+		})
+		return nil
 	}
-	return Details(err).Reason != "" && ignoring(err, refusedOrAbandoned...) != nil
+	refusals := []Reason{ErrInvalidArgument, ErrUnauthenticated, ErrReadOnlyKey, ErrRateLimited, ErrOverloaded}
+	if Details(failure).Reason == "" || ignoring(failure, refusals...) == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, cleanupTime)
+	defer cancel()
+	return c.DestroySandbox(ctx, id)
 }
 
 // GetSandbox returns a handle on a sandbox that exists, without waking it.

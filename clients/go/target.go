@@ -5,6 +5,8 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"google.golang.org/protobuf/proto"
+
 	pb "sandkeeper/sandkeeperv1"
 )
 
@@ -40,7 +42,7 @@ func (t *target) pinned(ctx context.Context, ifInstanceID *string, send func(*re
 	return err
 }
 
-func callPinned[Request, Response any](
+func callPinned[Request proto.Message, Response any](
 	ctx context.Context, t *target, rpc unaryRPC[Request, Response], request Request, ifInstanceID *string,
 ) (response Response, err error) {
 	err = t.pinned(ctx, ifInstanceID, func(retries *retries) (err error) {

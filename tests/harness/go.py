@@ -1,7 +1,9 @@
 """Builds Go programs as a user does: in a module of their own, outside the checkout."""
 
 import shutil
+import tempfile
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +33,25 @@ def module():
 @cache
 def program(package):
     """The command line of a copy of the SDK's directory `package`. There it can import nothing internal."""
-    copy = shutil.copytree(SDK / package, module() / (SDK / package).name)
-    go("build", "-o", copy / "program", f"./{copy.name}")
-    return [copy / "program"]
+    return _compile(_copy(package), "build")
+
+
+def tests(package):
+    """As `program`, for a directory of tests."""
+    return _compile(_copy(package), "test", "-c", "-vet=off")
+
+
+def program_from(source):
+    directory = Path(tempfile.mkdtemp(prefix="source", dir=module()))
+    (directory / "main.go").write_text(source)
+    return _compile(directory, "build")
+
+
+def _copy(package):
+    return shutil.copytree(SDK / package, module() / (SDK / package).name)
+
+
+def _compile(directory, *command):
+    """Leaving out the debugger's tables makes linking quicker."""
+    go(*command, "-ldflags=-w", "-o", directory / "program", f"./{directory.name}")
+    return [directory / "program"]

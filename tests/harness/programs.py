@@ -1,10 +1,14 @@
 """What building and running the programs of any language needs."""
 
 import atexit
+import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
+
+from tests.harness.server import clean_environment
 
 CLIENTS = Path(__file__).parents[2] / "clients"
 
@@ -21,3 +25,7 @@ def directory_for_this_run():
     directory = Path(tempfile.mkdtemp(prefix="sk-programs-"))
     atexit.register(shutil.rmtree, directory, ignore_errors=True)
     return directory
+
+
+def environment_with_server_on_path(**extra):
+    return clean_environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", **extra)

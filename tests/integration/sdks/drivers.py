@@ -56,7 +56,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.harness import typescript
+from tests.harness import go, typescript
 from tests.harness.server import clean_environment
 from tests.harness.waiting import PATIENCE
 
@@ -73,6 +73,7 @@ DRIVERS = {
     "python": DriverKind(lambda: [sys.executable, Path(__file__).with_name("python_driver.py")]),
     "typescript": DriverKind(lambda: [*typescript.program("test/driver.ts"), "grpc"]),
     "typescript_fetch": DriverKind(lambda: [*typescript.program("test/driver.ts"), "fetch"], over_http=True),
+    "go": DriverKind(lambda: go.program("internal/driver")),
 }
 
 

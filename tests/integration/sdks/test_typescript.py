@@ -1,12 +1,10 @@
 """The TypeScript SDK, installed outside the checkout, against a real server with a key."""
 
 import json
-import os
 import re
 import shutil
 import socket
 import subprocess
-import sys
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -18,7 +16,7 @@ import pytest
 from sandkeeper_server.errors import Reason
 from tests.conftest import scratch_directory
 from tests.harness import typescript
-from tests.harness.programs import CLIENTS, run
+from tests.harness.programs import CLIENTS, environment_with_server_on_path, run
 from tests.harness.receiver import Receiver
 from tests.harness.server import Backend, Server, clean_environment
 from tests.harness.waiting import PATIENCE, wait_for
@@ -108,10 +106,6 @@ def write_examples(page):
     source = "".join(blocks)
     (typescript.project(*FOR_AGENTS) / f"{page}.ts").write_text(source)
     return re.findall(r"(?:console\.log|stdout\.write)\(.*; // (.*)", source)
-
-
-def environment_with_server_on_path(**extra):
-    return clean_environment(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", **extra)
 
 
 @pytest.mark.parametrize("name", PAGES)

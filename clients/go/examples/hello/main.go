@@ -3,42 +3,35 @@ package main
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
 	"log"
-	"time"
 
 	"sandkeeper"
-	pb "sandkeeper/sandkeeperv1"
 )
 
 func main() {
-	if err := run(); err != nil {
+	if err := run(context.Background()); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run() error {
+func run(ctx context.Context) error {
 	client, err := sandkeeper.NewClient(sandkeeper.Options{})
 	if err != nil {
 		return err
 	}
 	defer client.Close()
-	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
-	defer cancel()
-
-	id := rand.Text()
-	if _, err := client.Sandboxes.CreateSandbox(ctx, &pb.CreateSandboxRequest{SandboxId: id}); err != nil {
-		return err
-	}
-	defer client.Sandboxes.DestroySandbox(context.WithoutCancel(ctx), &pb.DestroySandboxRequest{SandboxId: id})
-
-	command := &pb.CommandSpec{Script: "echo hello from $(uname -s)"}
-	response, err := client.Sessions.Exec(ctx, &pb.ExecRequest{SandboxId: id, Command: command})
+	box, err := client.CreateSandbox(ctx, nil)
 	if err != nil {
 		return err
 	}
-	fmt.Print(response.GetStdout().GetText())
-	fmt.Println("exit code", response.GetResult().GetExitCode())
+	defer box.Destroy(ctx)
+
+	result, err := box.Exec(ctx, sandkeeper.Cmd{Script: "echo hello from $(uname -s)"})
+	if err != nil {
+		return err
+	}
+	fmt.Print(result.Stdout)
+	fmt.Println("exit code", result.ExitCode)
 	return nil
 }

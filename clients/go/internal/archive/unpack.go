@@ -87,12 +87,7 @@ func unpackEntry(root *os.Root, header *tar.Header, contents io.Reader) error {
 	case tar.TypeSymlink:
 		return parent.Symlink(header.Linkname, name)
 	case tar.TypeLink:
-		origin, _, err := openParent(root, header.Linkname)
-		if err != nil {
-			return err
-		}
-		defer origin.Close()
-		return root.Link(header.Linkname, header.Name)
+		return link(root, header)
 	}
 	file, err := parent.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
@@ -102,6 +97,18 @@ func unpackEntry(root *os.Root, header *tar.Header, contents io.Reader) error {
 		err = fmt.Errorf("%w: it ends within the entry", ErrInvalid)
 	}
 	return cmp.Or(err, file.Close(), parent.Chtimes(name, header.ModTime, header.ModTime))
+}
+
+func link(root *os.Root, header *tar.Header) error {
+	parent, name, err := openParent(root, header.Linkname)
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	if origin, err := parent.Lstat(name); err != nil || !origin.Mode().IsRegular() {
+		return fmt.Errorf("%w: the entry is a hard link to something other than a file", ErrInvalid)
+	}
+	return root.Link(header.Linkname, header.Name)
 }
 
 // isSparse finds entries that a few bytes of archive could blow up to fill the disk.

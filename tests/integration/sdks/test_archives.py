@@ -1,16 +1,21 @@
-"""What the TypeScript SDK packs, and what it makes of a hostile archive. A stand-in plays the server."""
+"""What the TypeScript and Go SDKs pack, and what they make of a hostile archive.
+
+A stand-in plays the server.
+"""
 
 import io
 import json
 import random
 import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from tarfile import DIRTYPE, LNKTYPE, REGTYPE, SYMTYPE
 
 import pytest
 
 from sandkeeper.archives.ignoring import Exclusions
 from sandkeeper.archives.packing import walk
-from tests.harness import typescript
+from tests.harness import go, typescript
 from tests.harness.programs import run
 from tests.harness.server import clean_environment
 
@@ -19,9 +24,27 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 REFUSED = "INVALID_ARCHIVE"
 
 
-def perform(jobs):
-    command = typescript.program("test/archives.ts")
-    return json.loads(run(*command, json.dumps(jobs, default=str), env=clean_environment()))
+@dataclass
+class Sdk:
+    command: Callable[[], list]
+    directory_in_the_way: str
+    """Its error for an entry that would replace a directory with something in it."""
+    name_not_utf8: str | None
+    """Its error for such a name, if it cannot write one."""
+
+    def perform(self, jobs):
+        return json.loads(run(*self.command(), json.dumps(jobs, default=str), env=clean_environment()))
+
+
+SDKS = {
+    "typescript": Sdk(lambda: typescript.program("test/archives.ts"), "EISDIR", REFUSED),
+    "go": Sdk(lambda: go.program("internal/archivedriver"), "ENOTEMPTY", None),
+}
+
+
+@pytest.fixture(params=SDKS)
+def sdk(request):
+    return SDKS[request.param]
 
 
 def archive_of(entries):
@@ -36,7 +59,7 @@ def archive_of(entries):
     return archive.getvalue()
 
 
-def download_each(archives, root):
+def download_each(sdk, archives, root):
     """Returns the errors. Each target begins with a link to the outside, which must end as it began."""
     (outside := root / "outside").mkdir()
     (outside / "file").write_text("old")
@@ -48,7 +71,7 @@ def download_each(archives, root):
         (root / f"{number}/existing").symlink_to(outside)
         jobs.append({"op": "download", "archive": root / f"{number}.tar", "directory": root / str(number)})
 
-    errors = perform(jobs)
+    errors = sdk.perform(jobs)
 
     after = [path.stat() for path in (outside, outside / "file")]
     assert [status.st_ctime_ns for status in after] == [status.st_ctime_ns for status in before]
@@ -57,7 +80,7 @@ def download_each(archives, root):
     return errors
 
 
-def test_a_hostile_archive_changes_nothing_outside_its_target(tmp_path):
+def test_a_hostile_archive_changes_nothing_outside_its_target(sdk, tmp_path):
     file = str(tmp_path / "outside/file")
     cases = [
         (REFUSED, [(REGTYPE, "../outside/file")]),
@@ -72,8 +95,8 @@ def test_a_hostile_archive_changes_nothing_outside_its_target(tmp_path):
         (REFUSED, [(LNKTYPE, "a", "existing/file")]),
         (REFUSED, [(SYMTYPE, "a", file), (LNKTYPE, "b", "a")]),
         (REFUSED, [(SYMTYPE, "a", "b", {"linkpath": "x\0y"})]),
-        (REFUSED, [(REGTYPE, "caf\udce9")]),
-        ("EISDIR", [(REGTYPE, "a/b"), (SYMTYPE, "a", "../outside"), (REGTYPE, "a/file")]),
+        (sdk.name_not_utf8, [(REGTYPE, "caf\udce9")]),
+        (sdk.directory_in_the_way, [(REGTYPE, "a/b"), (SYMTYPE, "a", "../outside"), (REGTYPE, "a/file")]),
         (None, [(SYMTYPE, "a", file), (REGTYPE, "a")]),
         (None, [(DIRTYPE, "existing"), (REGTYPE, "existing/file")]),
         (None, [(SYMTYPE, ".", "../outside"), (REGTYPE, "file")]),
@@ -81,13 +104,13 @@ def test_a_hostile_archive_changes_nothing_outside_its_target(tmp_path):
     ]
     damaged = [b"x" * 2000, archive_of([(REGTYPE, "a")])[:513]]
 
-    errors = download_each([*(archive_of(entries) for _, entries in cases), *damaged], tmp_path)
+    errors = download_each(sdk, [*(archive_of(entries) for _, entries in cases), *damaged], tmp_path)
 
     assert errors == [error for error, _ in cases] + [REFUSED] * len(damaged)
     assert {path.name for path in (tmp_path / str(len(cases) - 1)).iterdir()} == {"existing", "last"}
 
 
-def test_random_archives_change_nothing_outside_their_target(tmp_path):
+def test_random_archives_change_nothing_outside_their_target(sdk, tmp_path):
     choose = random.Random(0).choice
     names = ["a", "b", "a/file", "a/b", "b/file", "a/b/file", "existing", "existing/file", "."]
     links = [*names, "..", "../outside", "../../outside", "../outside/file"]
@@ -96,11 +119,11 @@ def test_random_archives_change_nothing_outside_their_target(tmp_path):
         archive_of((choose(kinds), choose(names), choose(links)) for _ in range(4)) for _ in range(150)
     ]
 
-    assert {*download_each(archives, tmp_path)} == {None, REFUSED, "EISDIR"}
+    assert {*download_each(sdk, archives, tmp_path)} == {None, REFUSED, sdk.directory_in_the_way}
 
 
 @pytest.mark.parametrize("op", ["upload", "build"])
-def test_it_leaves_out_what_the_python_sdk_does(op, tmp_path):
+def test_it_leaves_out_what_the_python_sdk_does(sdk, op, tmp_path):
     """That SDK's own tests compare it with Git and with Docker."""
     files = [
         "Dockerfile",
@@ -157,7 +180,7 @@ def test_it_leaves_out_what_the_python_sdk_does(op, tmp_path):
             }
         )
 
-    assert {*perform(jobs)} == {None}
+    assert {*sdk.perform(jobs)} == {None}
 
     read = Exclusions.from_patterns if op == "upload" else Exclusions.from_dockerignore
     for job in jobs:
