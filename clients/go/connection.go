@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -85,6 +86,9 @@ func (c *connection) outcome(ctx context.Context, err error) error {
 		return contextError(ctx)
 	case failure.Code == codes.DeadlineExceeded:
 		failure.Reason = ErrDeadlineExceeded
+	// A Go string may hold any bytes, and gRPC reports one that a request cannot carry as its own fault.
+	case failure.Code == codes.Internal && strings.Contains(failure.Message, "error while marshaling"):
+		return invalid("a script, an argument or other text in the request is not UTF-8 (%s)", failure.Message)
 	// A server that shuts down cancels the calls that it still has.
 	case failure.Code == codes.Unavailable, failure.Code == codes.Canceled:
 		failure.Code, failure.Reason, failure.received = codes.Unavailable, ErrConnectionFailed, nil

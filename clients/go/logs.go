@@ -5,6 +5,7 @@ import (
 	"context"
 	"iter"
 	"math"
+	"slices"
 
 	pb "sandkeeper/sandkeeperv1"
 )
@@ -54,6 +55,10 @@ func (s *Sandbox) StreamLogs(ctx context.Context, options *LogOptions) iter.Seq2
 
 // logsRequest finds a cursor first. Without one, a reconnection before the first line could skip lines.
 func (s *Sandbox) logsRequest(ctx context.Context, o LogOptions) (*pb.StreamLogsRequest, error) {
+	beginnings := []bool{o.Tail != 0, o.FromBeginning, o.OnlyNew, o.Cursor != ""}
+	if given := slices.DeleteFunc(beginnings, func(isSet bool) bool { return !isSet }); len(given) > 1 {
+		return nil, invalid("set at most one of Tail, FromBeginning, OnlyNew and Cursor")
+	}
 	request := &pb.StreamLogsRequest{SandboxId: s.ID, NoFollow: o.NoFollow, Cursor: o.Cursor}
 	if o.Cursor != "" {
 		return request, nil

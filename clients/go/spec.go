@@ -117,6 +117,9 @@ type Credential struct {
 // String leaves out the value, so that printing a sandbox's options does not show it.
 func (c Credential) String() string { return fmt.Sprintf("{%s %s ***}", c.Host, c.Header) }
 
+// GoString does the same for %#v.
+func (c Credential) GoString() string { return "sandkeeper.Credential" + c.String() }
+
 // SandboxChanges says what to replace in a sandbox. A nil field changes nothing, and an empty one clears.
 type SandboxChanges struct {
 	Labels map[string]string

@@ -101,7 +101,7 @@ func TestASpawnedCommandTakesInputAndOutlivesAWait(t *testing.T) {
 
 func TestAWaitSaysWhenTheBeginningIsGone(t *testing.T) {
 	ctx, box := t.Context(), newSandbox(t)
-	job := must(box.Spawn(ctx, sk.Cmd{Script: "head -c 40000000 /dev/zero; echo end"}))
+	job := must(box.Spawn(ctx, sk.Cmd{Script: "head -c 70000000 /dev/zero; echo end"}))
 	equal(t, becomes(func() bool { return must(job.Refresh(ctx)).Result != nil }), true)
 	result := must(job.Wait(ctx, nil))
 	equal(t, []bool{result.Truncated, strings.HasSuffix(result.Stdout, "end\n")}, []bool{true, true})
