@@ -130,14 +130,8 @@ func (c *Client) uploadContext(ctx context.Context, directory string, exclusions
 		},
 		commit: &pb.UploadBuildContextRequest{Message: &pb.UploadBuildContextRequest_Commit{Commit: &pb.Commit{}}},
 	}
-	err = c.retries().do(ctx, func() error {
-		response, err := rpc.run(ctx, c.conn, func(sink io.Writer) error {
-			return archive.Pack(ctx, sink, directory, exclusions)
-		})
-		id = response.GetContextId()
-		return err
-	})
-	return id, err
+	response, err := rpc.sendDirectory(ctx, c, directory, exclusions, nil)
+	return response.GetContextId(), err
 }
 
 func (c *Client) followBuild(ctx context.Context, request *pb.BuildSnapshotRequest, log *buildLog) (*Snapshot, error) {

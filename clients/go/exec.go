@@ -120,6 +120,8 @@ func (r runner) Exec(ctx context.Context, cmd Cmd) (*ExecResult, error) {
 		Command:   spec,
 		OpenStdin: input != nil,
 		Terminal:  cmd.Terminal.message(),
+		// An older server ignores this, and sends the usual messages.
+		AcceptWhole: !cmd.streamsOutput(),
 	}
 	var end *pb.CommandResult
 	err = r.pinned(ctx, &request.IfInstanceId, func(retries *retries) (err error) {
@@ -153,6 +155,13 @@ func (r runner) streamExec(
 			}
 		case *pb.StreamExecResponse_Result:
 			return message.Result, feeding.stop()
+		case *pb.StreamExecResponse_Whole:
+			for _, chunk := range message.Whole.GetOutput() {
+				if err := output.add(chunk); err != nil {
+					return nil, err
+				}
+			}
+			return message.Whole.GetResult(), nil
 		}
 	}
 	return nil, endedEarlyError()

@@ -23,12 +23,8 @@ func (f *Files) WriteFrom(ctx context.Context, path string, source io.Reader, mo
 }
 
 func (f *Files) writeFrom(ctx context.Context, path string, source io.Reader, mode fs.FileMode, onProgress func(int64)) error {
-	return f.client.sending(ctx, source, func() error {
-		_, err := f.writeFileRPC(path, mode).run(ctx, f.client.conn, func(sink io.Writer) error {
-			return copyChunks(ctx, counting(sink, onProgress), source)
-		})
-		return err
-	})
+	_, err := f.writeFileRPC(path, mode).sendFrom(ctx, f.client, source, onProgress)
+	return err
 }
 
 // FileWriter writes a file that appears, whole, when Commit succeeds. It is for one goroutine at a time.
@@ -74,14 +70,8 @@ func (w *FileWriter) Close() error {
 // UploadArchive unpacks a tar archive, which may be compressed, into a directory, and returns the number of
 // its entries. The call is repeated only if the archive can seek.
 func (f *Files) UploadArchive(ctx context.Context, archive io.Reader, path string) (entries int, err error) {
-	err = f.client.sending(ctx, archive, func() error {
-		response, err := f.uploadArchiveRPC(path).run(ctx, f.client.conn, func(sink io.Writer) error {
-			return copyChunks(ctx, sink, archive)
-		})
-		entries = int(response.GetEntryCount())
-		return err
-	})
-	return entries, err
+	response, err := f.uploadArchiveRPC(path).sendFrom(ctx, f.client, archive, nil)
+	return int(response.GetEntryCount()), err
 }
 
 func (f *Files) writeFileRPC(path string, mode fs.FileMode) uploadRPC[pb.WriteFileRequest, pb.WriteFileResponse] {

@@ -71,7 +71,8 @@ func localCommand(o LocalOptions, address, directory string) (*exec.Cmd, error) 
 	server.Env = append(server.Env, "SANDKEEPER_HOST_MOUNT_ROOTS=/")
 	for name, value := range o.Settings {
 		switch name = strings.ToLower(strings.ReplaceAll(name, "-", "_")); name {
-		case "listen", "data_dir", "database_url", "config", "ephemeral":
+		// An HTTP port would let any user of the machine mount this user's files.
+		case "listen", "http_listen", "data_dir", "database_url", "config", "ephemeral":
 			return nil, invalid("a private server chooses its own %s; run sandkeeper-server to set it", name)
 		case "egress_proxy", "encryption_key", "next_encryption_key": // Any user can read a program's arguments.
 			server.Env = append(server.Env, "SANDKEEPER_"+strings.ToUpper(name)+"="+value)

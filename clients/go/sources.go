@@ -69,20 +69,18 @@ func (r *interruptibleReader) Read(data []byte) (int, error) {
 	}
 }
 
-// sending runs attempt, which reads the source. It is repeated only if the source can be rewound.
-func (c *Client) sending(ctx context.Context, source io.Reader, attempt func() error) error {
+// rewinder returns a function that puts the source back where it is now, or nil if the source cannot seek.
+func rewinder(source io.Reader) func() error {
 	seeker, ok := source.(io.Seeker)
 	if !ok {
-		return attempt()
+		return nil
 	}
 	start, err := seeker.Seek(0, io.SeekCurrent)
 	if err != nil { // A pipe is an os.File too.
-		return attempt()
+		return nil
 	}
-	return c.retries().do(ctx, func() error {
-		if _, err := seeker.Seek(start, io.SeekStart); err != nil {
-			return err
-		}
-		return attempt()
-	})
+	return func() error {
+		_, err := seeker.Seek(start, io.SeekStart)
+		return err
+	}
 }

@@ -33,12 +33,8 @@ func (f *Files) Upload(ctx context.Context, source, path string, options *Upload
 		return err
 	}
 	if info.IsDir() {
-		return f.client.retries().do(ctx, func() error {
-			_, err := f.uploadArchiveRPC(path).run(ctx, f.client.conn, func(sink io.Writer) error {
-				return archive.Pack(ctx, counting(sink, o.OnProgress), source, exclusions)
-			})
-			return err
-		})
+		_, err := f.uploadArchiveRPC(path).sendDirectory(ctx, f.client, source, exclusions, o.OnProgress)
+		return err
 	}
 	file, err := os.Open(source)
 	if err != nil {
@@ -80,7 +76,12 @@ func (f *Files) Download(ctx context.Context, path, target string, options *Down
 		_, err = io.CopyBuffer(counting(sink, orDefaults(options).OnProgress), source, make([]byte, chunkBytes))
 		return err
 	}
-	err = f.client.retries().do(ctx, func() error {
+	retries := f.client.retries()
+	if existing, err := os.Stat(target); err == nil && !existing.IsDir() && !existing.Mode().IsRegular() {
+		// A second attempt would repeat the bytes that a pipe's reader already has.
+		retries = f.client.onlyIfRefused()
+	}
+	err = retries.do(ctx, func() error {
 		if info.IsDir() {
 			return archive.ReceiveDirectory(ctx, target, receive)
 		}

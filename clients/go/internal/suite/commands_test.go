@@ -70,13 +70,17 @@ func TestACommandIsKilledWhenItsCallerGivesUp(t *testing.T) {
 	box := newSandbox(t)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	for cause, cmd := range map[error]sk.Cmd{
-		errBroken:        {ID: "writer", Stdout: writerFunc(func([]byte) error { return errBroken })},
-		io.ErrNoProgress: {ID: "reader", Stdin: iotest.ErrReader(io.ErrNoProgress)},
-		context.Canceled: {ID: "context", Stdout: writerFunc(func([]byte) error { cancel(); return nil })},
+	for _, way := range []struct {
+		cmd   sk.Cmd
+		cause error
+	}{
+		{sk.Cmd{ID: "writer", Stdout: writerFunc(func([]byte) error { return errBroken })}, errBroken},
+		{sk.Cmd{ID: "reader", Stdin: iotest.ErrReader(errBroken)}, errBroken},
+		{sk.Cmd{ID: "context", Stdout: writerFunc(func([]byte) error { cancel(); return nil })}, context.Canceled},
 	} {
+		cmd, cause := way.cmd, way.cause
 		cmd.Script = "echo begun; sleep 600"
-		is(t, errorOf(box.Exec(map[bool]context.Context{true: ctx, false: t.Context()}[cmd.ID == "context"], cmd)), cause)
+		is(t, errorOf(box.Exec(ctx, cmd)), cause)
 		equal(t, must(must(box.GetCommand(t.Context(), cmd.ID)).Wait(t.Context(), nil)).Outcome, sk.OutcomeCancelled)
 	}
 }

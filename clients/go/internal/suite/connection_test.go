@@ -77,6 +77,7 @@ func TestAPrivateServerEndsWithItsClient(t *testing.T) {
 	ctx := t.Context()
 	_, err := sk.NewLocalClient(ctx, &sk.LocalOptions{Settings: map[string]string{"no_such_setting": "1"}})
 	equal(t, strings.Contains(fmt.Sprint(err), "no-such-setting"), true)
+	is(t, errorOf(sk.NewLocalClient(ctx, &sk.LocalOptions{Settings: map[string]string{"HTTP-listen": "127.0.0.1:0"}})), sk.ErrInvalidArgument)
 	client := must(sk.NewLocalClient(ctx, nil))
 	process := fmt.Sprint("/proc/", must(client.CreateSandbox(ctx, nil)).Info().Pid)
 	ok(t, client.Close())

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 	"testing/iotest"
+	"time"
 
 	sk "sandkeeper"
 )
@@ -53,6 +54,17 @@ func TestAnUnfinishedWriteChangesNothing(t *testing.T) {
 	is(t, writer.Commit(), context.Canceled)
 	is(t, files.WriteFrom(ctx, "file", io.MultiReader(strings.NewReader("new"), iotest.ErrReader(errBroken)), 0), errBroken)
 	equal(t, string(must(files.ReadFile(ctx, "file"))), "old")
+}
+
+func TestAWriteEndsThoughItsSourceIsStalled(t *testing.T) {
+	ctx, files := t.Context(), newSandbox(t).Files
+	stalled, writer := io.Pipe()
+	defer writer.Close()
+	is(t, files.WriteFrom(ctx, "/tmp", stalled, 0), sk.ErrIsDirectory)
+	short, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
+	defer cancel()
+	is(t, files.WriteFrom(short, "file", stalled, 0), context.DeadlineExceeded)
+	is(t, files.AsUser("\xff").WriteFrom(ctx, "file", stalled, 0), sk.ErrInvalidArgument)
 }
 
 func TestPathsAreListedMovedEditedSearchedAndRemoved(t *testing.T) {
