@@ -17,6 +17,7 @@ _MEMORY_IF_UNLIMITED = 4096 * MIB
 _MAX_FILE_WORKERS = 32
 # A worker's process, its sockets' buffers, and the window of its stream.
 _FILE_WORKER_BYTES = 2 * MIB
+_LEAST_MEMORY_FOR_A_RESTING_WORKER = 128 * MIB
 _SORTED_NAME_BYTES = 256
 _LEAST_TUNNEL_WINDOW = 8 * KIB
 
@@ -45,10 +46,12 @@ class Allowance:
     """
 
     def __init__(self, memory_bytes: int) -> None:
-        share = (memory_bytes or _MEMORY_IF_UNLIMITED) // 8
+        memory_bytes = memory_bytes or _MEMORY_IF_UNLIMITED
+        share = memory_bytes // 8
         self._large, self._small = _Pool(share), _Pool(share // 2)
         self.file_workers = max(1, min(share // _FILE_WORKER_BYTES, _MAX_FILE_WORKERS))
         """For each kind of file op."""
+        self.fits_resting_worker = memory_bytes >= _LEAST_MEMORY_FOR_A_RESTING_WORKER
         self.sorted_names = share // _SORTED_NAME_BYTES
         """How many of a directory's names a worker may sort at once."""
         self.tunnel_window = max(_LEAST_TUNNEL_WINDOW, min(share // (2 * MAX_TUNNELS), frames.WINDOW))

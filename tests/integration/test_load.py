@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 import sandkeeper
-from sandkeeper.v1 import command_pb2
+from sandkeeper.v1 import command_pb2, sandbox_service_pb2
 from sandkeeper.v1 import session_service_pb2 as pb
 from tests.harness.events import list_events
 from tests.harness.observing import wait_for_state
@@ -178,3 +178,25 @@ def test_every_call_that_succeeded_before_a_destroy_has_its_event(server, box):
     events = list_events(server, sandbox_id=box.id)
     assert len([event for event in events if event.data.session_id]) >= len(done)
     assert "sandbox.events_lost" not in [event.event_type for event in events]
+
+
+@pytest.mark.slow
+def test_calls_that_end_work_overtake_a_backlog_of_others(server):
+    sandboxes, missing = sandbox_service_pb2, {"sandbox_id": "missing"}
+    with ExitStack() as stack:
+        server.create().destroy()  # The channel is connected from here on.
+        server.process.send_signal(signal.SIGSTOP)
+        stack.callback(server.process.send_signal, signal.SIGCONT)
+        request = sandboxes.GetSandboxRequest(**missing)
+        backlog = [server.sandboxes.GetSandbox.future(request, timeout=PATIENCE) for _ in range(1000)]
+        urgent = [
+            server.sessions.KillCommand.future(pb.KillCommandRequest(**missing, command_id="any"), PATIENCE),
+            server.sandboxes.StopSandbox.future(sandboxes.StopSandboxRequest(**missing), PATIENCE),
+            server.sandboxes.DestroySandbox.future(sandboxes.DestroySandboxRequest(**missing), PATIENCE),
+        ]
+
+    for call in urgent:
+        call.exception()
+
+    assert not all(call.done() for call in backlog[:800])
+    assert {failure_of(call.exception()).reason for call in backlog} == {"SANDBOX_NOT_FOUND"}

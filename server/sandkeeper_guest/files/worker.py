@@ -36,6 +36,7 @@ CHANNEL = 3
 
 _OPS = {kind.op_name: kind for kind in ops.FileOp.__subclasses__()}
 _MAX_SHOWN_PATH = 300
+_MAX_GROWTH_BYTES = 2 << 20
 _VERBS = {ops.Stat: "describe", ops.MakeDirectory: "make the directory", ops.Unpack: "unpack into"}
 """For error messages, where the op's name is not the verb."""
 
@@ -43,8 +44,20 @@ _VERBS = {ops.Stat: "describe", ops.MakeDirectory: "make the directory", ops.Unp
 def serve(user: User, workdir: str, sorted_names: int) -> None:
     signal.signal(signal.SIGTERM, _unwind)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    while _take_order(user, workdir, sorted_names):
+    # Python keeps much of what a large listing took. A worker that has grown ends, and the guest replaces it.
+    most = _private_bytes() + _MAX_GROWTH_BYTES
+    while _take_order(user, workdir, sorted_names) and _private_bytes() <= most:
         pass
+
+
+def _private_bytes() -> int:
+    """This process's memory, without mapped files. Zero if the sandbox has no /proc."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as pages:
+            _, resident, of_files, *_ = pages.read(256).split()
+    except OSError:
+        return 0
+    return (int(resident) - int(of_files)) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _take_order(user: User, workdir: str, sorted_names: int) -> bool:

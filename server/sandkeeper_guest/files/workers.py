@@ -2,6 +2,7 @@
 
 A fork costs several times what a small call does, so the last worker rests for a while, and takes the next
 call if that is for the same user. Commands may kill or stop it meanwhile, and the next call must not notice.
+In a sandbox with small limits none rests, because commands would miss its memory and its place.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.files import channel
 from sandkeeper_guest.files.worker import CHANNEL, serve
 from sandkeeper_guest.runtime import libc, loop, users
+from sandkeeper_guest.runtime.process_limit import allows_processes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from sandkeeper_guest.runtime.users import User
 
 _REST_SECONDS = 10.0
+_LEAST_PROCESSES_FOR_A_RESTING_WORKER = 128
 _COMMIT = channel.message(channel.COMMIT, b"")
 
 
@@ -34,6 +37,9 @@ class Workers:
     def __init__(self, guest: Guest) -> None:
         self.guest = guest
         self.own_user = users.current()
+        self._has_room = guest.allowance.fits_resting_worker and allows_processes(
+            _LEAST_PROCESSES_FOR_A_RESTING_WORKER
+        )
         self._resting: Worker | None = None
         self._dismissal: loop.Timer | None = None
 
@@ -46,7 +52,10 @@ class Workers:
 
     def rest(self, worker: Worker) -> None:
         self._dismiss()
-        self._resting, self._dismissal = worker, loop.call_later(_REST_SECONDS, self._dismiss)
+        if self._has_room:
+            self._resting, self._dismissal = worker, loop.call_later(_REST_SECONDS, self._dismiss)
+        else:
+            worker.end()
 
     def _dismiss(self) -> None:
         if self._dismissal:

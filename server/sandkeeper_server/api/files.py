@@ -162,7 +162,7 @@ class FileServicer:
 
     async def _write_whole(self, whole: pb.WholeFile, call: Call) -> FileStatus:
         header, data = whole.header, whole.data
-        path, mode = _required_path("whole.header.path", header.path), _mode("whole.header.mode", header)
+        path, mode = _required_path("header.path", header.path), _mode("header.mode", header)
         fields.within_limit("whole.data", len(data), MAX_WHOLE_FILE_BYTES)
         return await self._with_files(header, call, lambda files: files.write_whole(path, mode, data))
 

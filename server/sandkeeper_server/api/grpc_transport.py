@@ -41,8 +41,10 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
-_QUEUED_APART = {"CreateSandbox", "RunOnce", "DestroySandbox", "Exec", "StreamExec"}
-"""These come in bursts, so each has a queue of its own, and no other call waits behind them to be taken.
+_COME_IN_BURSTS = {"CreateSandbox", "RunOnce", "Exec", "StreamExec"}
+_END_WORK = {"KillCommand", "StopSandbox", "DestroySandbox"}
+_QUEUED_APART = _COME_IN_BURSTS | _END_WORK
+"""Each has a queue of its own, so it waits behind no other RPC to be taken, and no other waits behind it.
 
 The rest share one, because grpc.aio goes through every queue, in Python, for each call that it takes.
 """

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import marshal
+import os
 import py_compile
 import shutil
 import sys
@@ -11,7 +12,7 @@ import uuid
 from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import sandkeeper_guest
@@ -90,8 +91,9 @@ def _cached_pack(files: Mapping[str, bytes], digest: str) -> bytes:
             return content
     content = _packed(files)
     if not sys.dont_write_bytecode:
-        with suppress(OSError):
-            kept.write_bytes(_checksum(digest, content) + content)
+        # Whoever can write it can run code as the server. So, as with bytecode, no umask widens its mode.
+        with suppress(OSError), open(kept, "wb", opener=partial(os.open, mode=0o644)) as file:
+            file.write(_checksum(digest, content) + content)
     return content
 
 

@@ -282,3 +282,17 @@ def test_an_upload_that_is_out_of_time_on_arrival_puts_no_warning_in_the_log(sta
         server.files.WriteFile(iter([pb.WriteFileRequest(header={"sandbox_id": "box", "path": "file"})]))
     server.stop()
     assert "never awaited" not in server.log()
+
+
+def test_a_call_does_not_notice_that_the_last_calls_process_was_killed(any_box):
+    files = Files(any_box)
+    files.write("file", b"content")
+    kill_workers = """
+        for process in /proc/[0-9]*; do
+            if [ $process != /proc/$PPID ] && cmp -s $process/cmdline /proc/$PPID/cmdline; then
+                kill -%s ${process#/proc/} && echo found
+            fi
+        done"""
+    for name in ("KILL", "STOP", "TERM"):
+        assert any_box.output(argv=["sh", "-c", kill_workers % name]) == "found\n"
+        assert files.read("file") == b"content"

@@ -162,6 +162,21 @@ async def test_small_calls_share_a_worker_that_holds_nothing_between_them(tmp_pa
 
 
 @pytest.mark.slow
+async def test_a_worker_that_has_grown_is_not_kept(tmp_path):
+    async with BareGuest(tmp_path) as bare:
+        files = files_of(bare)
+        await files.write_whole("file", None, b"")
+        (worker,) = workers_of(bare)
+        for number in range(20_000):
+            os.link(bare.workspace / "file", bare.workspace / str(number))
+
+        assert len((await files.list("", "", 10_000)).entries) > 1000
+        assert (await files.stat("file", follow=False)).size == 0
+
+        assert worker not in workers_of(bare)
+
+
+@pytest.mark.slow
 async def test_a_worker_that_nobody_needs_ends(tmp_path):
     async with BareGuest(tmp_path) as bare:
         await files_of(bare).stat("", follow=False)

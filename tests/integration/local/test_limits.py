@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from sandkeeper.v1 import command_pb2
+from tests.harness.files import Files
 from tests.harness.server import fails_with
 from tests.harness.waiting import wait_for
 from tests.integration.local.conftest import capabilities_of
@@ -72,6 +73,19 @@ print(count)
         assert all(15 <= count < 20 for count in counts), counts
         assert first.output("kill -9 -1; echo alive") == "alive\n"
         assert first.get().instance_id == first.created.instance_id
+
+
+@pytest.mark.parametrize(
+    ("capability", "resources"),
+    [("process_limit", {"max_processes": 8}), ("memory_limit", {"memory_bytes": 32 * MIB})],
+)
+def test_a_file_call_leaves_no_process_in_a_small_sandbox(limited, capability, resources):
+    if box := limited(capability, **resources):
+        Files(box).write("file")
+        count = ["sh", "-c", "set -- /proc/[0-9]*; echo $#"]
+
+        # The guest and the shell that counts. A worker that rests would stay for ten seconds.
+        wait_for(lambda: box.output(argv=count) == "2\n", timeout=5)
 
 
 def test_a_fork_bomb_ends_with_its_command(limited):

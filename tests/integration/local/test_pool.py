@@ -246,6 +246,9 @@ def test_the_pool_ends_with_its_server_and_its_sandboxes_are_adopted(server, cre
     wait_for(lambda: not any(guest.is_running() for guest in guests.values()))
     if how == signal.SIGTERM:
         assert os.listdir(server.data_dir / "local/pool") == cgroups_named(guests) == []
+    for left in (server.data_dir / "local/pool").iterdir():
+        # As after a change of local_cgroup, the next server cannot work out where the cgroup is.
+        left.rename(left.with_name(f"renamed-{left.name}"))
     server.start()
     assert guests.keys().isdisjoint(filled(server, 1))
     assert cgroups_named(guests) == []

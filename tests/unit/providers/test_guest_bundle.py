@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -48,3 +49,13 @@ def test_a_half_written_cache_is_replaced(build, tmp_path):
 def test_a_cache_that_cannot_be_written_is_done_without(build, tmp_path):
     (tmp_path / "__pycache__").rmdir()
     assert [build()[1], build()[1]] == [True, True]
+
+
+def test_no_umask_lets_others_write_the_compiled_guest(build, tmp_path):
+    umask = os.umask(0)
+    try:
+        build()
+    finally:
+        os.umask(umask)
+    [kept] = tmp_path.glob("__pycache__/*.pack")
+    assert kept.stat().st_mode & 0o777 == 0o644

@@ -14,6 +14,7 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.providers.contract import ProviderError
 from sandkeeper_server.providers.images.store import LEASE_SECONDS
 from sandkeeper_server.providers.local.pooled_guests import Kind, PooledGuest, PooledGuests
+from sandkeeper_server.providers.local.shortages import SHORTAGES
 from sandkeeper_server.tasks import OwnedTasks
 
 logger = logging.getLogger(__name__)
@@ -120,9 +121,13 @@ class Pool:
         try:
             guest = await self._guests.launch(kind)
         except (OSError, ProviderError) as error:
-            if isinstance(error, ProviderError) and kind != self._default:  # Its snapshot or image has gone.
-                self._empty(self._shelves.pop(kind, shelf))
-            elif self._shelves.get(kind) is shelf:
+            if self._shelves.get(kind) is not shelf:
+                return
+            is_shortage = isinstance(error, OSError) and error.errno in SHORTAGES
+            if kind != self._default and not is_shortage:
+                # One tenant's image or snapshot has gone or is broken, which must cost the others nothing.
+                self._empty(self._shelves.pop(kind))
+            else:
                 logger.warning("the pool cannot launch a guest, and rests for %d s: %s", REST_SECONDS, error)
                 self.give_way()
             return

@@ -3,8 +3,9 @@
 A pooled guest is a fork that has its namespaces, its cgroup and its mounts, and waits for its second plan. It
 has run no program, and it ends by itself if the server dies.
 
-The directory `pool/NAME` is made before the guest's cgroup, and stays until the cgroup is gone or is in an
-instance's record. So the names there are all that the next server needs, to clear away what a crash left.
+`pool/NAME/cgroup` names the guest's cgroup. It is written before that is made, and stays until that is gone
+or is in an instance's record. So the next server can clear away what a crash left, even if its own cgroups
+lie elsewhere.
 """
 
 import asyncio
@@ -15,6 +16,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
 
 from sandkeeper_server.providers.local import guest_files
 from sandkeeper_server.providers.local.cgroups import Cgroup
@@ -31,6 +34,8 @@ from sandkeeper_server.providers.local.trees import Trees
 from sandkeeper_server.providers.local.unmounts import Unmounts
 
 _EXIT_SECONDS = 2
+_CGROUP = TypeAdapter(Cgroup)
+_CGROUP_FILE = "cgroup"
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class PooledGuest:
     def hand_over(self, label: str, arguments: Sequence[str], limits: Limits) -> None:
         """Call it once a sandbox has the directory, and an instance's record has the rest. It blocks."""
         with closing(self.fork):
+            self.directory.with_name(_CGROUP_FILE).unlink()
             self.directory.parent.rmdir()
             self.is_handed_over = True
             self.cgroup.limit(limits)
@@ -113,6 +119,7 @@ class PooledGuests:
         stamp = self._stamp(layers)
         self._require_room()
         root.top.mkdir(parents=True)
+        directory.with_name(_CGROUP_FILE).write_bytes(_CGROUP.dump_json(cgroup))
         cgroup.create(limits=None)
         with guest_files.made_in(directory) as descriptors:
             launch = Launch(_label(name), (), root, layers, ids, limits, cgroup, *descriptors, runtime)
@@ -145,11 +152,17 @@ class PooledGuests:
             await self._clear(name)
 
     async def _clear(self, name: str) -> None:
-        cgroup = await self._threads.run(self._host.cgroup_for, name)
+        cgroup = await self._threads.run(self._cgroup_of, name)
         while not await self._threads.run(cgroup.remove):
             await self._threads.run(end_all_with_argument, _label(name), _EXIT_SECONDS)
             await asyncio.sleep(0.01)
         await self._trees.remove(self._host.storage.pool / name)
+
+    def _cgroup_of(self, name: str) -> Cgroup:
+        try:
+            return _CGROUP.validate_json((self._host.storage.pool / name / _CGROUP_FILE).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return Cgroup({})
 
 
 def _label(name: str) -> str:

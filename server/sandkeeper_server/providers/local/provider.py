@@ -1,7 +1,6 @@
 """The provider's calls: what each holds while it runs, and what its failures mean."""
 
 import asyncio
-import errno
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
@@ -39,6 +38,7 @@ from sandkeeper_server.providers.local.pool import Pool
 from sandkeeper_server.providers.local.pooled_guests import Kind, PooledGuest, PooledGuests
 from sandkeeper_server.providers.local.settings import LEAST, LocalSettings
 from sandkeeper_server.providers.local.shares import Shares
+from sandkeeper_server.providers.local.shortages import SHORTAGES
 from sandkeeper_server.providers.local.storage import Origin, RootFiles
 from sandkeeper_server.providers.local.threads import Threads
 from sandkeeper_server.providers.local.trees import Trees
@@ -51,10 +51,6 @@ T = TypeVar("T")
 
 # A snapshot pauses its source, so that it is of one instant, but not so long that the source seems dead.
 _LONGEST_PAUSE_SECONDS = 5
-_REASONS = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), Reason.DISK_FULL),
-    **dict.fromkeys((errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE), Reason.CAPACITY),
-}
 _CONTROLLERS = {
     "resources.cpus": "cpu",
     "resources.memory_bytes": "memory",
@@ -167,7 +163,7 @@ class LocalProvider(SandboxProvider):
                     deadline, "create", lambda: self._start(request, deadline), files=uid, instance=uid
                 )
             except ProviderError as error:
-                if error.reason in (Reason.CAPACITY, Reason.DISK_FULL):
+                if error.reason in SHORTAGES.values():
                     self._pool.give_way()
                 raise
 
@@ -442,7 +438,7 @@ class LocalProvider(SandboxProvider):
                 try:
                     return await work()
                 except OSError as error:
-                    reason = _REASONS.get(error.errno or 0, Reason.PROVIDER_FAILED)
+                    reason = SHORTAGES.get(error.errno or 0, Reason.PROVIDER_FAILED)
                     problem = f"the host refused a step of '{phase}': {error.strerror or error}"
                     raise ProviderError(reason, problem) from error
 
