@@ -1,7 +1,10 @@
 """The console beside servers that are private, absent, or ask for keys."""
 
+import os
+import signal
 import subprocess
 import sys
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import pytest
@@ -11,6 +14,7 @@ from sandkeeper import Client
 from tests.harness.console import COMMAND, answer, follow, press, row, running_console, show, state_of
 from tests.harness.receiver import Receiver
 from tests.harness.server import clean_environment
+from tests.harness.waiting import PATIENCE, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +34,25 @@ def test_what_keeps_it_from_starting_is_said_in_one_line(console, server, tmp_pa
     without_extra = "import sys, sandkeeper.cli; sys.modules['nicegui'] = None; sandkeeper.cli.main()"
     said = complaint(sys.executable, "-c", without_extra, "console", address=server.address)
     assert "pip install 'sandkeeper[console]'" in said
+
+
+def test_the_browser_is_opened_with_no_token_in_its_arguments(server, page, tmp_path):
+    """The stand-in for a browser writes down its argument, and lasts as long as the console."""
+    noted, browser = tmp_path / "argument", tmp_path / "browser"
+    browser.write_text(f'#!/bin/sh\necho "$1" >{noted}\nwhile kill -0 $PPID; do sleep 0.1; done\n')
+    browser.chmod(0o700)
+    environment = clean_environment(SANDKEEPER_ADDRESS=server.address, BROWSER=str(browser), DISPLAY="none")
+    reader, terminal = os.openpty()
+    with open(reader), open(terminal), subprocess.Popen(COMMAND, env=environment, stdout=terminal) as process:
+        try:
+            argument = wait_for(lambda: noted.exists() and noted.read_text().strip())
+            assert "token" not in argument
+            with closing(page.context.new_page()) as opened:
+                opened.goto(argument, wait_until="commit")
+                expect(opened.locator("main")).to_contain_text("No sandboxes yet")
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 0
 
 
 def test_local_starts_a_server_and_the_page_says_when_the_console_has_ended(page):

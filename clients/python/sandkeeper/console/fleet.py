@@ -26,7 +26,7 @@ _PARALLEL_READS = 10
 _RELIST_SECONDS = 30
 """Some changes have no event, such as new labels."""
 _UPDATE_SECONDS = 60
-_PAGE_WAIT_SECONDS = 0.3
+_PAGE_WAIT_SECONDS = 0.1
 _REWATCH_SECONDS = 2
 
 

@@ -9,6 +9,7 @@ import tempfile
 import webbrowser
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from threading import Thread
 
 from aiohttp import web
 
@@ -56,7 +57,8 @@ async def _serve(client: AsyncClient, listener: socket.socket, open_browser: boo
             print(f"The console is at {guard.address}", flush=True)
             with tempfile.TemporaryDirectory(prefix="sandkeeper-console-") as private:
                 if open_browser:
-                    await asyncio.to_thread(_open, guard.address, Path(private))
+                    # With some browsers, opening returns only when the user quits them.
+                    Thread(target=_open, args=(guard.address, Path(private)), daemon=True).start()
                 async with console.fleet.following():
                     await ended.wait()
         finally:
