@@ -16,7 +16,7 @@ import (
 )
 
 func TestACommandThatFailsIsAResult(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	for _, limit := range []int{0, 1000} { // A stream, and then one unary call.
 		result := must(box.Exec(ctx, sk.Cmd{Script: `printf 'a\377'; printf '\033b' >&2; (exit 3)`, MaxOutputBytes: limit}))
 		equal(t, []any{result.Stdout, result.Stderr, result.ExitCode, len(result.Output())}, []any{"a\xff", "\x1bb", 3, 4})
@@ -32,7 +32,7 @@ func TestACommandThatFailsIsAResult(t *testing.T) {
 }
 
 func TestACommandHasItsOwnOptionsAndRunsOnceForItsID(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	cmd := sk.Cmd{
 		ID: "once", Script: "echo $A$B $PWD | tee -a log", Dir: "/tmp",
 		Env: map[string]string{"A": "a"}, SecretEnv: map[string]string{"B": "b"},
@@ -47,13 +47,13 @@ func TestACommandHasItsOwnOptionsAndRunsOnceForItsID(t *testing.T) {
 func TestAResultKeepsTheEndOfLongOutput(t *testing.T) {
 	box := newSandbox(t)
 	for _, limit := range []int{4, 300_000} {
-		result := must(box.Exec(t.Context(), sk.Cmd{Script: "head -c 1000000 /dev/zero; echo end", MaxOutputBytes: limit}))
+		result := must(box.Exec(ctx, sk.Cmd{Script: "head -c 1000000 /dev/zero; echo end", MaxOutputBytes: limit}))
 		equal(t, []any{len(result.Stdout), result.Truncated, result.Output()[limit-4:]}, []any{limit, true, "end\n"})
 	}
 }
 
 func TestLargeInputAndOutputFlowTogether(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	data := bytes.Repeat([]byte("0123456789"), 600_000)
 	var output bytes.Buffer
 	result := must(box.Exec(ctx, sk.Cmd{Argv: []string{"cat"}, Stdin: bytes.NewReader(data), Stdout: &output}))
@@ -68,7 +68,7 @@ func TestLargeInputAndOutputFlowTogether(t *testing.T) {
 
 func TestACommandIsKilledWhenItsCallerGivesUp(t *testing.T) {
 	box := newSandbox(t)
-	ctx, cancel := context.WithCancel(t.Context())
+	cancellable, cancel := context.WithCancel(ctx)
 	defer cancel()
 	for _, way := range []struct {
 		cmd   sk.Cmd
@@ -80,13 +80,13 @@ func TestACommandIsKilledWhenItsCallerGivesUp(t *testing.T) {
 	} {
 		cmd, cause := way.cmd, way.cause
 		cmd.Script = "echo begun; sleep 600"
-		is(t, errorOf(box.Exec(ctx, cmd)), cause)
-		equal(t, must(must(box.GetCommand(t.Context(), cmd.ID)).Wait(t.Context(), nil)).Outcome, sk.OutcomeCancelled)
+		is(t, errorOf(box.Exec(cancellable, cmd)), cause)
+		equal(t, must(must(box.GetCommand(ctx, cmd.ID)).Wait(ctx, nil)).Outcome, sk.OutcomeCancelled)
 	}
 }
 
 func TestASpawnedCommandTakesInputAndOutlivesAWait(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	job := must(box.Spawn(ctx, sk.Cmd{Argv: []string{"sort"}, Stdin: strings.NewReader("c\n"), OpenStdin: true}))
 	short, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
 	defer cancel()
@@ -104,7 +104,7 @@ func TestASpawnedCommandTakesInputAndOutlivesAWait(t *testing.T) {
 }
 
 func TestAWaitSaysWhenTheBeginningIsGone(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	job := must(box.Spawn(ctx, sk.Cmd{Script: "head -c 70000000 /dev/zero; echo end"}))
 	equal(t, becomes(func() bool { return must(job.Refresh(ctx)).Result != nil }), true)
 	result := must(job.Wait(ctx, nil))
@@ -113,7 +113,7 @@ func TestAWaitSaysWhenTheBeginningIsGone(t *testing.T) {
 }
 
 func TestSignalsAndTerminals(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	sleep := sk.Cmd{Argv: []string{"sleep", "600"}}
 	job := must(box.Spawn(ctx, sleep))
 	ok(t, job.Signal(ctx, 10))
@@ -130,7 +130,7 @@ func TestSignalsAndTerminals(t *testing.T) {
 }
 
 func TestASessionHasItsOwnState(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	session := must(box.CreateSession(ctx, &sk.SessionOptions{Dir: "/tmp", Env: map[string]string{"A": "a"}}))
 	must(session.Exec(ctx, sk.Cmd{Script: "B=b"}))
 	again := must(box.GetSession(ctx, session.ID))
@@ -143,7 +143,7 @@ func TestASessionHasItsOwnState(t *testing.T) {
 }
 
 func TestCells(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	ok(t, must(box.RunCode(ctx, "x = 21", nil)).Err())
 	result := must(box.RunCode(ctx, "print('hi')\nx * 2", nil))
 	equal(t, []string{result.Text(sk.CodeStdout), result.Text(sk.CodeValue)}, []string{"hi\n", "42"})
@@ -159,7 +159,7 @@ func TestCells(t *testing.T) {
 }
 
 func TestOneHandleServesManyGoroutines(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	ok(t, box.Stop(ctx, nil))
 	var group sync.WaitGroup
 	for number := range 16 {

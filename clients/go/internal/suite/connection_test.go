@@ -18,7 +18,7 @@ import (
 )
 
 func TestAnErrorIsReadInEveryWayEvenWhenWrapped(t *testing.T) {
-	ctx, client := t.Context(), connect(t)
+	client := connect(t)
 	err := fmt.Errorf("wrapped: %w", errorOf(client.GetSandbox(ctx, "missing")))
 	is(t, err, sk.ErrSandboxNotFound, sk.ErrNotFound)
 	equal(t, []bool{errors.Is(err, sk.ErrFileNotFound), errors.Is(err, os.ErrNotExist)}, []bool{false, false})
@@ -30,14 +30,14 @@ func TestAnErrorIsReadInEveryWayEvenWhenWrapped(t *testing.T) {
 
 func TestClosingTheClientEndsItsStreams(t *testing.T) {
 	client := connect(t)
-	events := client.StreamEvents(t.Context(), &sk.StreamEventsOptions{Labels: ownLabels()})
+	events := client.StreamEvents(ctx, &sk.StreamEventsOptions{Labels: ownLabels()})
 	go client.Close()
 	is(t, errorOf(first(events)), sk.ErrClientClosed)
-	is(t, errorOf(client.ServerInfo(t.Context())), sk.ErrClientClosed)
+	is(t, errorOf(client.ServerInfo(ctx)), sk.ErrClientClosed)
 }
 
 func TestNoWakeLeavesASandboxStopped(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	run(t, box, "touch file")
 	ok(t, box.Stop(ctx, nil))
 	viewer := must(newClient(t, sk.Options{NoWake: true}).GetSandbox(ctx, box.ID))
@@ -56,7 +56,7 @@ func TestNoWakeLeavesASandboxStopped(t *testing.T) {
 }
 
 func TestACreateThatIsCancelledAsItsAnswerComesLeavesNothing(t *testing.T) {
-	ctx, cancel := context.WithCancel(t.Context())
+	cancellable, cancel := context.WithCancel(ctx)
 	defer cancel()
 	loseAnswer := func(
 		ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, _ ...grpc.CallOption,
@@ -68,13 +68,12 @@ func TestACreateThatIsCancelledAsItsAnswerComesLeavesNothing(t *testing.T) {
 		return status.FromContextError(ctx.Err()).Err()
 	}
 	client, labels := newClient(t, sk.Options{DialOptions: []grpc.DialOption{grpc.WithUnaryInterceptor(loseAnswer)}}), ownLabels()
-	is(t, errorOf(client.CreateSandbox(ctx, &sk.SandboxOptions{Labels: labels})), context.Canceled)
+	is(t, errorOf(client.CreateSandbox(cancellable, &sk.SandboxOptions{Labels: labels})), context.Canceled)
 	ok(t, client.Close())
-	equal(t, len(must(connect(t).ListSandboxes(t.Context(), &sk.SandboxFilter{Labels: labels}))), 0)
+	equal(t, len(must(connect(t).ListSandboxes(ctx, &sk.SandboxFilter{Labels: labels}))), 0)
 }
 
 func TestAPrivateServerEndsWithItsClient(t *testing.T) {
-	ctx := t.Context()
 	_, err := sk.NewLocalClient(ctx, &sk.LocalOptions{Settings: map[string]string{"no_such_setting": "1"}})
 	equal(t, strings.Contains(fmt.Sprint(err), "no-such-setting"), true)
 	is(t, errorOf(sk.NewLocalClient(ctx, &sk.LocalOptions{Settings: map[string]string{"HTTP-listen": "127.0.0.1:0"}})), sk.ErrInvalidArgument)

@@ -23,7 +23,7 @@ func names(entries []sk.FileInfo) (list []string) {
 }
 
 func TestFilesAreWrittenAndReadAtAnySize(t *testing.T) {
-	ctx, files := t.Context(), newSandbox(t).Files
+	files := newSandbox(t).Files
 	for _, size := range []int{0, 10, 600_000} {
 		data := bytes.Repeat([]byte("0123456789"), size)
 		ok(t, files.WriteFile(ctx, "new/\xff", data, 0o640))
@@ -43,7 +43,7 @@ func TestFilesAreWrittenAndReadAtAnySize(t *testing.T) {
 }
 
 func TestAnUnfinishedWriteChangesNothing(t *testing.T) {
-	ctx, files := t.Context(), newSandbox(t).Files
+	files := newSandbox(t).Files
 	writer := must(files.Create(ctx, "file", 0))
 	must(io.WriteString(writer, "old"))
 	ok(t, writer.Commit())
@@ -57,7 +57,7 @@ func TestAnUnfinishedWriteChangesNothing(t *testing.T) {
 }
 
 func TestAWriteEndsThoughItsSourceIsStalled(t *testing.T) {
-	ctx, files := t.Context(), newSandbox(t).Files
+	files := newSandbox(t).Files
 	stalled, writer := io.Pipe()
 	defer writer.Close()
 	is(t, files.WriteFrom(ctx, "/tmp", stalled, 0), sk.ErrIsDirectory)
@@ -68,7 +68,7 @@ func TestAWriteEndsThoughItsSourceIsStalled(t *testing.T) {
 }
 
 func TestPathsAreListedMovedEditedSearchedAndRemoved(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	files := box.Files
 	ok(t, files.MkdirAll(ctx, "top/a", 0o700))
 	run(t, box, "echo one one > top/a/x.txt; touch top/b; ln -s a top/link")
@@ -93,7 +93,7 @@ func TestPathsAreListedMovedEditedSearchedAndRemoved(t *testing.T) {
 }
 
 func TestADirectoryGoesThereAndBack(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	long := strings.Repeat("é", 100)
 	source := localTree(t, map[string]string{"run": "x", "d/" + long: "long", "d/a.pyc": "", ".git/HEAD": "", "\xff": "odd"})
 	ok(t, os.Chmod(source+"/run", 0o755))
@@ -122,7 +122,7 @@ func TestADirectoryGoesThereAndBack(t *testing.T) {
 }
 
 func TestOneFileGoesThereAndBack(t *testing.T) {
-	ctx, files := t.Context(), newSandbox(t).Files
+	files := newSandbox(t).Files
 	local := localTree(t, map[string]string{"new": "new", "private": "old"})
 	ok(t, os.Chmod(local+"/private", 0o600))
 	ok(t, files.Upload(ctx, local+"/new", "file", nil))
@@ -135,7 +135,7 @@ func TestOneFileGoesThereAndBack(t *testing.T) {
 }
 
 func TestAWatchReportsChangesUntilItIsClosed(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	run(t, box, "mkdir -p /tmp/watched/below")
 	watcher := must(box.Files.Watch(ctx, "/tmp/watched", &sk.WatchOptions{Recursive: true}))
 	run(t, box, "mkdir /tmp/watched/below/new")

@@ -4,6 +4,7 @@ package suite
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"iter"
 	"log"
@@ -19,6 +20,9 @@ import (
 )
 
 const patience = 30 * time.Second
+
+// ctx never ends. A test's own context would, and so hide whatever the SDK had left running.
+var ctx = context.Background()
 
 func setting(name string) string {
 	value := os.Getenv(name)
@@ -40,27 +44,30 @@ func newClient(t *testing.T, options sk.Options) *sk.Client {
 	return client
 }
 
-// connect also fails the test if a goroutine of the SDK outlives it, even while the client is still open.
 func connect(t *testing.T) *sk.Client {
 	client := newClient(t, sk.Options{})
-	t.Cleanup(func() {
-		var stacks bytes.Buffer
-		if !becomes(func() bool {
-			stacks.Reset()
-			pprof.Lookup("goroutine").WriteTo(&stacks, 2)
-			isStreaming := bytes.Contains(stacks.Bytes(), []byte("grpc.newClientStream"))
-			return !isStreaming && !bytes.Contains(stacks.Bytes(), []byte("\nsandkeeper."))
-		}) {
-			t.Errorf("a goroutine or a call is left:\n%s", &stacks)
-		}
-	})
+	t.Cleanup(func() { checkForLeaks(t) })
 	return client
 }
 
+// checkForLeaks must run before the sandbox is destroyed or the client closed, since either would end a call.
+func checkForLeaks(t *testing.T) {
+	var stacks bytes.Buffer
+	if !becomes(func() bool {
+		stacks.Reset()
+		pprof.Lookup("goroutine").WriteTo(&stacks, 2)
+		isStreaming := bytes.Contains(stacks.Bytes(), []byte("grpc.newClientStream"))
+		return !isStreaming && !bytes.Contains(stacks.Bytes(), []byte("\nsandkeeper."))
+	}) {
+		t.Fatalf("a goroutine or a call is left:\n%s", &stacks)
+	}
+}
+
 func create(t *testing.T, client *sk.Client, options *sk.SandboxOptions) *sk.Sandbox {
-	box := must(client.CreateSandbox(t.Context(), options))
+	box := must(client.CreateSandbox(ctx, options))
 	// The test's context has ended by then.
 	t.Cleanup(func() { ok(t, box.Destroy(t.Context())) })
+	t.Cleanup(func() { checkForLeaks(t) })
 	return box
 }
 
@@ -69,7 +76,7 @@ func newSandbox(t *testing.T) *sk.Sandbox { return create(t, connect(t), nil) }
 // run returns the stdout of a script that must succeed.
 func run(t *testing.T, box *sk.Sandbox, script string) string {
 	t.Helper()
-	result := must(box.Exec(t.Context(), sk.Cmd{Script: script}))
+	result := must(box.Exec(ctx, sk.Cmd{Script: script}))
 	ok(t, result.Err())
 	return result.Stdout
 }

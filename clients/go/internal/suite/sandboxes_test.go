@@ -15,7 +15,7 @@ import (
 func ownLabels() map[string]string { return map[string]string{"test": rand.Text()} }
 
 func TestASandboxStopsWakesChangesAndGoes(t *testing.T) {
-	ctx, client, labels := t.Context(), connect(t), ownLabels()
+	client, labels := connect(t), ownLabels()
 	options := &sk.SandboxOptions{ID: "named", Labels: labels, Env: map[string]string{"A": "a"}, TTL: time.Hour, IdleTimeout: sk.Never}
 	box := create(t, client, options)
 	equal(t, must(client.CreateSandbox(ctx, options)).Info().Uid, box.Info().Uid)
@@ -40,7 +40,7 @@ func TestASandboxStopsWakesChangesAndGoes(t *testing.T) {
 }
 
 func TestOptionsReachTheServer(t *testing.T) {
-	ctx, credential := t.Context(), sk.Credential{Host: "api.example.test", Value: "Bearer hidden"}
+	credential := sk.Credential{Host: "api.example.test", Value: "Bearer hidden"}
 	box := create(t, connect(t), &sk.SandboxOptions{
 		Workdir: "/tmp", MainCommand: []string{"sleep", "600"}, RestartPolicy: sk.RestartAlways, IdleAction: sk.IdleDestroy,
 		HealthCheck:  &sk.HealthCheck{Command: []string{"true"}},
@@ -55,7 +55,7 @@ func TestOptionsReachTheServer(t *testing.T) {
 }
 
 func TestASandboxThatFailsToStartIsNotLeftBehind(t *testing.T) {
-	ctx, client := t.Context(), connect(t)
+	client := connect(t)
 	options := &sk.SandboxOptions{Labels: ownLabels(), MainCommand: []string{"false"}, HealthCheck: &sk.HealthCheck{TCPPort: 1}}
 	is(t, errorOf(client.CreateSandbox(ctx, options)), sk.ErrStartFailed)
 	equal(t, len(must(client.ListSandboxes(ctx, &sk.SandboxFilter{Labels: options.Labels}))), 0)
@@ -64,11 +64,11 @@ func TestASandboxThatFailsToStartIsNotLeftBehind(t *testing.T) {
 func TestRunOnce(t *testing.T) {
 	cmd := sk.Cmd{Script: "cat a -", Stdin: strings.NewReader("b")}
 	options := &sk.RunOnceOptions{Files: map[string][]byte{"a": []byte("a")}}
-	equal(t, must(connect(t).RunOnce(t.Context(), cmd, options)).Stdout, "ab")
+	equal(t, must(connect(t).RunOnce(ctx, cmd, options)).Stdout, "ab")
 }
 
 func TestSnapshotsForksAndRestore(t *testing.T) {
-	ctx, client, labels := t.Context(), connect(t), ownLabels()
+	client, labels := connect(t), ownLabels()
 	box := create(t, client, nil)
 	run(t, box, "echo old > file")
 	snapshot := must(box.CreateSnapshot(ctx, nil))
@@ -85,7 +85,7 @@ func TestSnapshotsForksAndRestore(t *testing.T) {
 }
 
 func TestVolumesAndHostDirectories(t *testing.T) {
-	ctx, client, labels := t.Context(), connect(t), ownLabels()
+	client, labels := connect(t), ownLabels()
 	ok(t, os.MkdirAll("host", 0o755))
 	ok(t, os.WriteFile("host/file", []byte("kept"), 0o644))
 	id := must(client.CreateVolume(ctx, &sk.VolumeOptions{Labels: labels})).VolumeId
@@ -101,7 +101,7 @@ func TestVolumesAndHostDirectories(t *testing.T) {
 }
 
 func TestBuilds(t *testing.T) {
-	ctx, client, from := t.Context(), connect(t), "FROM "+setting("IMAGE")+"\n"
+	client, from := connect(t), "FROM "+setting("IMAGE")+"\n"
 	directory := localTree(t, map[string]string{
 		"Dockerfile": from + "ARG WORD\nCOPY . /app\nRUN printf $WORD$WORD\n", "failing": from + "RUN false\n",
 		".dockerignore": "secret\r\nfailing\r\n", "secret": "",
@@ -119,7 +119,7 @@ func TestBuilds(t *testing.T) {
 }
 
 func TestPorts(t *testing.T) {
-	ctx, box := t.Context(), newSandbox(t)
+	box := newSandbox(t)
 	site := must(box.Spawn(ctx, sk.Cmd{Script: "python3 -m http.server -b 127.0.0.1 8000", Service: true}))
 	ok(t, box.WaitForPort(ctx, 8000, &sk.WaitForPortOptions{HTTPPath: "/", CommandID: site.ID}))
 	url := must(box.ExposePort(ctx, 8000))
@@ -131,7 +131,6 @@ func TestPorts(t *testing.T) {
 }
 
 func TestLogs(t *testing.T) {
-	ctx := t.Context()
 	box := create(t, connect(t), &sk.SandboxOptions{
 		MainCommand: []string{"sh", "-c", "echo one; echo two; until [ -e go ]; do sleep 0.02; done; echo three; sleep 600"},
 	})
@@ -150,7 +149,7 @@ func TestLogs(t *testing.T) {
 }
 
 func TestEvents(t *testing.T) {
-	ctx, client, labels := t.Context(), connect(t), ownLabels()
+	client, labels := connect(t), ownLabels()
 	types := []string{"sandbox.created", "sandbox.destroyed"}
 	var saved string
 	events := client.StreamEvents(ctx, &sk.StreamEventsOptions{Labels: labels, Types: types, OnCursor: func(cursor string) { saved = cursor }})
@@ -169,7 +168,7 @@ func TestEvents(t *testing.T) {
 }
 
 func TestWebhooks(t *testing.T) {
-	ctx, client, labels := t.Context(), connect(t), ownLabels()
+	client, labels := connect(t), ownLabels()
 	webhook, secret, err := client.CreateWebhook(ctx, setting("HOOK"), &sk.WebhookOptions{Labels: labels, Types: []string{"sandbox.created"}})
 	ok(t, err)
 	id := webhook.WebhookId
