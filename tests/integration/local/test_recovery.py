@@ -235,6 +235,17 @@ async def test_a_launcher_that_hangs_is_replaced(driver, monkeypatch):
         hung.kill()
 
 
+@pytest.mark.parametrize("launcher", ["auto"])
+async def test_a_launcher_that_does_not_start_in_time_is_tried_again(driver, monkeypatch):
+    driver.provider.host.launcher.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(forks, "_PATIENCE", 0)
+        with pytest.raises(OSError, match="did not start within") as failure:
+            driver.provider.host.launcher._start_launcher()
+    assert failure.value.errno == errno.EAGAIN
+    assert (await driver.start()).info.running
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="it needs many ids")
 @pytest.mark.parametrize("launcher", ["auto"])
 async def test_a_new_sandboxs_ids_are_recorded_before_it_can_run(driver, monkeypatch):
