@@ -27,7 +27,9 @@ def test_the_code_on_a_page_runs(follow, server, page, kind, printed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["errors", "events", "guest", "lifecycle", "local", "machine", "security"])
+@pytest.mark.parametrize(
+    "page", ["errors", "events", "guest", "lifecycle", "load", "local", "machine", "security"]
+)
 def test_a_pages_first_example_prints_what_the_page_says(follow, server, page):
     replace = {"127.0.0.1:50051": server.address} if page == "security" else {}
     assert follow(f"{page}.md", server, only_first=True, replace=replace)
