@@ -22,7 +22,7 @@ endif
 # Without cached bytecode, each start of the server takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test test-hosts lint generate generate-python bench soak harnesses frameworks lint-frameworks environment bubblewrap
+.PHONY: help run console test test-hosts lint generate generate-python bench soak harnesses frameworks lint-frameworks environment bubblewrap
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -30,6 +30,10 @@ help: ## List these targets
 run: $(UV) bubblewrap ## Serve gRPC on 127.0.0.1:50051 and HTTP on :50053; ARGS="--listen ..." passes flags
 	@$(UV) sync --quiet --frozen --inexact --no-dev
 	@exec $(BIN)/sandkeeper-server $(ARGS)
+
+console: $(UV) ## Open the web console on a running server; ARGS passes flags
+	@$(UV) sync --quiet --frozen --inexact --no-dev --extra console
+	@exec $(BIN)/sandkeeper console $(ARGS)
 
 test: environment bubblewrap $(if $(shell command -v npm),$(NODE_MODULES)) ## Run the tests; ARGS goes to pytest, and ARGS=--everything adds the slow ones
 	@! command -v go >/dev/null || { go -C clients/go mod download && go -C tests/integration/http/connect_go mod download; }
