@@ -28,7 +28,7 @@ def test_the_code_on_a_page_runs(follow, server, page, kind, printed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["errors", "events", "guest", "lifecycle", "load", "local", "machine", "security"]
+    "page", ["errors", "events", "guest", "lifecycle", "load", "local", "machine", "security", "terms"]
 )
 def test_a_pages_first_example_prints_what_the_page_says(follow, server, page):
     replace = {"127.0.0.1:50051": server.address} if page == "security" else {}
@@ -47,6 +47,13 @@ def test_the_images_page_runs_an_image(follow, server_of):
     server = server_of("local_image")
     replace = {"debian:12-slim": server.backend.spec["image"]}
     assert follow("images.md", server, only_first=True, replace=replace).endswith("hello from an image\n")
+
+
+@pytest.mark.slow
+def test_the_builds_page_builds_from_the_shell_and_from_python(follow, server_of):
+    server = server_of("local_image")
+    replace = {"debian:12-slim": server.backend.spec["image"], "--id my-task": "--id my-task 2>&1"}
+    assert follow("builds.md", server, replace=replace).splitlines().count("/app") == 2
 
 
 @pytest.mark.slow
