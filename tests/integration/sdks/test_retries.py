@@ -106,6 +106,7 @@ TABLE = [
     (Read("read"), in_request, cut, WHOLE),
     (Read("read"), in_answer, cut, WHOLE),
     (Read("read_stream"), in_answer, cut, LOST),
+    (DownloadIntoPipe(), in_answer, cut, LOST),
     (Download(), in_answer, cut, WHOLE),
     (Download(directory=True), in_answer, cut, WHOLE),
     # An upload begins again, unless its source cannot be read twice.
@@ -187,15 +188,6 @@ def driver(request):
 
 @pytest.mark.parametrize("row", TABLE, ids=name_of)
 def test_a_fault_has_its_stated_outcome(request, driver, tmp_path_factory, row):
-    play(request, driver, tmp_path_factory, row)
-
-
-@pytest.mark.parametrize("driver", ["python", "typescript"], indirect=True)
-def test_a_download_into_a_pipe_does_not_begin_again(request, driver, tmp_path_factory):
-    play(request, driver, tmp_path_factory, (DownloadIntoPipe(), in_answer, cut, LOST))
-
-
-def play(request, driver, tmp_path_factory, row):
     work, moment, fault, outcome = row
     works = copy.deepcopy(work if work is EVERY_STREAM else [work])
     server = request.getfixturevalue("rate_limited_server" if fault is rate_limited else "usual_server")
