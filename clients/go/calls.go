@@ -2,10 +2,13 @@ package sandkeeper
 
 import (
 	"context"
+	"errors"
 	"io"
 	"iter"
+	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -19,8 +22,14 @@ func call[Request proto.Message, Response any](
 ) (response Response, err error) {
 	retries.conn.applyNoWake(request)
 	err = retries.do(ctx, func() (err error) {
-		response, err = rpc(ctx, request)
-		return retries.conn.outcome(ctx, err)
+		var server peer.Peer
+		began := time.Now()
+		response, err = rpc(ctx, request, grpc.Peer(&server))
+		err = retries.conn.outcome(ctx, err)
+		if server.Addr != nil && (errors.Is(err, ErrConnectionFailed) || errors.Is(err, ErrShuttingDown)) {
+			retries.wasConnectedFor(time.Since(began))
+		}
+		return err
 	})
 	return response, err
 }

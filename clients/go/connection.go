@@ -3,6 +3,7 @@ package sandkeeper
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -86,6 +87,9 @@ func (c *connection) outcome(ctx context.Context, err error) error {
 		return contextError(ctx)
 	case failure.Code == codes.DeadlineExceeded:
 		failure.Reason = ErrDeadlineExceeded
+	case failure.Code == codes.Unimplemented:
+		failure.Message = fmt.Sprintf(
+			"the server at %s lacks this call; it may be older than this SDK (%s)", c.channel.Target(), failure.Message)
 	// A Go string may hold any bytes, and gRPC reports one that a request cannot carry as its own fault.
 	case failure.Code == codes.Internal && strings.Contains(failure.Message, "error while marshaling"):
 		return invalid("a script, an argument or other text in the request is not UTF-8 (%s)", failure.Message)
@@ -109,6 +113,11 @@ func (c *connection) isClosed() bool {
 }
 
 const cleanupTime = 30 * time.Second
+
+// hasEnded says whether a failed call's context has ended, which its error may show a moment sooner.
+func hasEnded(ctx context.Context, failure error) bool {
+	return ctx.Err() != nil || errors.Is(failure, ErrDeadlineExceeded)
+}
 
 // cleanUpInBackground is for a call whose context has ended, and which must return now. Closing waits for it.
 func (c *connection) cleanUpInBackground(ctx context.Context, cleanUp func(context.Context)) {

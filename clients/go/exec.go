@@ -26,7 +26,8 @@ type Cmd struct {
 	Stdout, Stderr io.Writer
 	// MaxOutputBytes is how much of the end of each output the result keeps; 64 MiB by default.
 	MaxOutputBytes int
-	// Terminal runs the command on a terminal of this size. All its output is then stdout.
+	// Terminal runs the command on a terminal of this size. All its output is then stdout. Its input stays
+	// open, except that Exec types Ctrl-D at the end of a Stdin.
 	Terminal *Terminal
 
 	Env map[string]string
@@ -97,9 +98,12 @@ func (r runner) Exec(ctx context.Context, cmd Cmd) (*ExecResult, error) {
 	if err != nil {
 		return nil, err
 	}
-	spec, input, err := splitInput(cmd)
-	if err != nil {
-		return nil, err
+	// A terminal stays open after the input in a request. Only streamed input is followed by a Ctrl-D.
+	spec, input := cmd.spec(), cmd.Stdin
+	if cmd.Terminal == nil {
+		if spec, input, err = splitInput(cmd); err != nil {
+			return nil, err
+		}
 	}
 	id := idOrNew(cmd.ID)
 	if output.limit <= unaryOutputBytes && input == nil && !cmd.streamsOutput() && cmd.Terminal == nil {
@@ -169,6 +173,8 @@ func (r runner) streamExec(
 
 // Spawn starts a command in the background, and returns once it has taken all of Stdin. The command then goes
 // on whatever becomes of ctx. A script starts from a copy of the session's state.
+//
+// If ctx ends first, the command is killed, unless it has an ID to find it by and needs no more input.
 func (r runner) Spawn(ctx context.Context, cmd Cmd) (*Command, error) {
 	if cmd.streamsOutput() || cmd.MaxOutputBytes != 0 {
 		return nil, invalid("Spawn reads no output; give Stdout, Stderr and MaxOutputBytes to the command's Wait")
@@ -192,6 +198,13 @@ func (r runner) Spawn(ctx context.Context, cmd Cmd) (*Command, error) {
 	}
 	response, err := callPinned(ctx, r.target, r.client.Sessions.StartCommand, request, &request.IfInstanceId)
 	if err != nil {
+		// The command may have started. Nobody could find it without its id, nor give it the rest of its input.
+		if hasEnded(ctx, err) && (cmd.ID == "" || input != nil) {
+			command := &Command{ID: request.CommandId, target: r.target}
+			r.client.conn.cleanUpInBackground(ctx, func(ctx context.Context) {
+				_ = command.kill(ctx, r.client.onlyIfRefused(), 0)
+			})
+		}
 		return nil, err
 	}
 	command := r.command(response.GetCommand())

@@ -17,8 +17,8 @@ func (s *Sandbox) Logs(ctx context.Context, tail int) ([]*LogEntry, error) {
 	return response.GetEntries(), err
 }
 
-// LogOptions are the options of [Sandbox.StreamLogs]. Set at most one of the first four.
-type LogOptions struct {
+// StreamLogsOptions are the options of [Sandbox.StreamLogs]. Set at most one of the first four.
+type StreamLogsOptions struct {
 	// Tail begins with this many of the last lines; 100 by default.
 	Tail int
 	// FromBeginning begins with the oldest line that is kept.
@@ -35,7 +35,7 @@ type LogOptions struct {
 //
 // With OnlyNew, the lines are those that follow this call, even if the loop comes later. Nothing stays open
 // outside a loop. After a break, another loop over the same sequence goes on where it was.
-func (s *Sandbox) StreamLogs(ctx context.Context, options *LogOptions) iter.Seq2[*LogEntry, error] {
+func (s *Sandbox) StreamLogs(ctx context.Context, options *StreamLogsOptions) iter.Seq2[*LogEntry, error] {
 	request, err := s.logsRequest(ctx, orDefaults(options))
 	if err != nil {
 		return failed[*LogEntry](err)
@@ -54,7 +54,7 @@ func (s *Sandbox) StreamLogs(ctx context.Context, options *LogOptions) iter.Seq2
 }
 
 // logsRequest finds a cursor first. Without one, a reconnection before the first line could skip lines.
-func (s *Sandbox) logsRequest(ctx context.Context, o LogOptions) (*pb.StreamLogsRequest, error) {
+func (s *Sandbox) logsRequest(ctx context.Context, o StreamLogsOptions) (*pb.StreamLogsRequest, error) {
 	beginnings := []bool{o.Tail != 0, o.FromBeginning, o.OnlyNew, o.Cursor != ""}
 	if given := slices.DeleteFunc(beginnings, func(isSet bool) bool { return !isSet }); len(given) > 1 {
 		return nil, invalid("set at most one of Tail, FromBeginning, OnlyNew and Cursor")

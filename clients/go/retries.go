@@ -55,6 +55,14 @@ func (r *retries) progressed() {
 	r.failingSince, r.refusedSince = time.Time{}, time.Time{}
 }
 
+// wasConnectedFor takes that time off the wait for the server. A unary call shows no progress, and without
+// this a long one, such as a cell, would survive only its first break.
+func (r *retries) wasConnectedFor(duration time.Duration) {
+	if !r.failingSince.IsZero() {
+		r.failingSince = r.failingSince.Add(duration)
+	}
+}
+
 // wait returns nil when it is time for the next attempt, and otherwise the error that ends the call.
 func (r *retries) wait(ctx context.Context, err error) error {
 	failure, ok := errors.AsType[*Error](err)

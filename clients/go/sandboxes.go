@@ -33,7 +33,7 @@ func (c *Client) CreateSandbox(ctx context.Context, options *SandboxOptions) (*S
 
 // discard removes what a failed create may have left, since the caller never learns its id.
 func (c *Client) discard(ctx context.Context, id string, failure error) error {
-	if ctx.Err() != nil || errors.Is(failure, ErrDeadlineExceeded) {
+	if hasEnded(ctx, failure) {
 		// The server undoes a create whose caller has gone, but not one whose answer was already on its way.
 		c.conn.cleanUpInBackground(ctx, func(ctx context.Context) {
 			_, _ = call(ctx, c.onlyIfRefused(), c.Sandboxes.DestroySandbox, &pb.DestroySandboxRequest{SandboxId: id})

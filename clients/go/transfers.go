@@ -58,6 +58,7 @@ type DownloadOptions struct {
 // Nothing is written outside target, whatever the sandbox sends, and a broken transfer changes no file.
 // Symlinks are recreated and may point anywhere, but none is followed. Owners, set-id bits and devices are
 // dropped. A directory is received in full before it is unpacked, so it needs twice its size on disk.
+// If target itself is or passes through a symlink, that is followed, even one from an earlier download.
 func (f *Files) Download(ctx context.Context, path, target string, options *DownloadOptions) error {
 	info, err := f.Stat(ctx, path)
 	if err != nil {

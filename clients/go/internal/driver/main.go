@@ -164,7 +164,7 @@ func (j job) runCell(ctx context.Context, box *sandkeeper.Sandbox, output io.Wri
 func (j job) follow(ctx context.Context, client *sandkeeper.Client, box *sandkeeper.Sandbox, output io.Writer) error {
 	switch j.Op {
 	case "logs":
-		for entry, err := range box.StreamLogs(ctx, &sandkeeper.LogOptions{FromBeginning: true}) {
+		for entry, err := range box.StreamLogs(ctx, &sandkeeper.StreamLogsOptions{FromBeginning: true}) {
 			if err != nil {
 				return err
 			}

@@ -123,6 +123,9 @@ func TestSignalsAndTerminals(t *testing.T) {
 	equal(t, job.Info().GetResult().GetOutcome(), sk.OutcomeCancelled)
 
 	equal(t, must(box.Exec(ctx, sk.Cmd{Script: "stty size", Terminal: &sk.Terminal{}})).Stdout, "24 80\r\n")
+	for _, input := range []io.Reader{strings.NewReader("a\n"), iotest.HalfReader(strings.NewReader("a\n"))} {
+		ok(t, must(box.Exec(ctx, sk.Cmd{Script: "cat", Stdin: input, Terminal: &sk.Terminal{}, Timeout: 10 * time.Second})).Err())
+	}
 	job = must(box.Spawn(ctx, sk.Cmd{Script: "read; stty size", Terminal: &sk.Terminal{}}))
 	ok(t, job.Resize(ctx, sk.Terminal{Rows: 5, Columns: 7}))
 	must(io.WriteString(job.Stdin(ctx), "\n"))

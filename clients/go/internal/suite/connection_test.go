@@ -2,12 +2,18 @@ package suite
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -55,22 +61,100 @@ func TestNoWakeLeavesASandboxStopped(t *testing.T) {
 	equal(t, must(viewer.Files.Exists(ctx, "file")), true)
 }
 
-func TestACreateThatIsCancelledAsItsAnswerComesLeavesNothing(t *testing.T) {
+// losingAnswers returns a client, and a context that is cancelled just as the method's answer comes.
+func losingAnswers(t *testing.T, lost string) (*sk.Client, context.Context) {
 	cancellable, cancel := context.WithCancel(ctx)
-	defer cancel()
+	t.Cleanup(cancel)
 	loseAnswer := func(
 		ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, _ ...grpc.CallOption,
 	) error {
-		if err := invoke(ctx, method, request, reply, conn); err != nil || method != pb.SandboxService_CreateSandbox_FullMethodName {
+		if err := invoke(ctx, method, request, reply, conn); err != nil || method != lost {
 			return err
 		}
 		cancel()
 		return status.FromContextError(ctx.Err()).Err()
 	}
-	client, labels := newClient(t, sk.Options{DialOptions: []grpc.DialOption{grpc.WithUnaryInterceptor(loseAnswer)}}), ownLabels()
+	return newClient(t, sk.Options{DialOptions: []grpc.DialOption{grpc.WithUnaryInterceptor(loseAnswer)}}), cancellable
+}
+
+func TestACreateThatIsCancelledAsItsAnswerComesLeavesNothing(t *testing.T) {
+	client, cancellable := losingAnswers(t, pb.SandboxService_CreateSandbox_FullMethodName)
+	labels := ownLabels()
 	is(t, errorOf(client.CreateSandbox(cancellable, &sk.SandboxOptions{Labels: labels})), context.Canceled)
 	ok(t, client.Close())
 	equal(t, len(must(connect(t).ListSandboxes(ctx, &sk.SandboxFilter{Labels: labels}))), 0)
+}
+
+func TestASpawnThatIsCancelledAsItsAnswerComesIsKilledUnlessItCanBeFound(t *testing.T) {
+	for id, outcome := range map[string]sk.Outcome{"": sk.OutcomeCancelled, "named": 0} {
+		box := newSandbox(t)
+		client, cancellable := losingAnswers(t, pb.SessionService_StartCommand_FullMethodName)
+		cmd := sk.Cmd{ID: id, Argv: []string{"sleep", "600"}}
+		is(t, errorOf(must(client.GetSandbox(ctx, box.ID)).Spawn(cancellable, cmd)), context.Canceled)
+		ok(t, client.Close())
+		equal(t, must(box.ListCommands(ctx))[0].Info().GetResult().GetOutcome(), outcome)
+	}
+}
+
+// breakable returns a client, and a function that cuts its connection.
+func breakable(t *testing.T, retryFor time.Duration) (client *sk.Client, cut func()) {
+	var latest atomic.Pointer[net.Conn]
+	dial := func(ctx context.Context, _ string) (net.Conn, error) {
+		network := "tcp"
+		address, isUnix := strings.CutPrefix(setting("ADDRESS"), "unix:")
+		if isUnix {
+			network = "unix"
+		}
+		conn, err := new(net.Dialer).DialContext(ctx, network, address)
+		latest.Store(&conn)
+		return conn, err
+	}
+	client = newClient(t, sk.Options{RetryFor: retryFor, DialOptions: []grpc.DialOption{grpc.WithContextDialer(dial)}})
+	return client, func() { (*latest.Load()).Close() }
+}
+
+func TestALongUnaryCallSurvivesBreaksThatAreFurtherApartThanRetryFor(t *testing.T) {
+	const retryFor = 700 * time.Millisecond
+	box := newSandbox(t)
+	client, cut := breakable(t, retryFor)
+	waiter, ended := must(client.GetSandbox(ctx, box.ID)), make(chan error, 1)
+	go func() { ended <- waiter.WaitForPort(ctx, 8000, nil) }()
+	// Time itself is what is tested.
+	for _, pause := range []time.Duration{200 * time.Millisecond, 2 * retryFor} {
+		time.Sleep(pause)
+		cut()
+	}
+	must(box.Spawn(ctx, sk.Cmd{Script: "python3 -m http.server -b 127.0.0.1 8000"}))
+	ok(t, <-ended)
+}
+
+func TestABuildGoesOnAfterALostConnection(t *testing.T) {
+	client, cut := breakable(t, 0)
+	step := "RUN cat /proc/sys/kernel/random/uuid | tee /mark; sleep 1 # " + rand.Text()
+	directory := localTree(t, map[string]string{"Dockerfile": "FROM " + setting("IMAGE") + "\n" + step + "\n"})
+	var log strings.Builder
+	var once sync.Once
+	marks := regexp.MustCompile(`(?m)^[0-9a-f-]{36}\n`)
+	output := writerFunc(func(data []byte) error {
+		if log.Write(data); marks.MatchString(log.String()) {
+			once.Do(cut)
+		}
+		return nil
+	})
+	snapshot := must(client.Build(ctx, directory, &sk.BuildOptions{Output: output, Network: sk.NetworkNone}))
+	mark := run(t, create(t, client, &sk.SandboxOptions{SnapshotID: snapshot.SnapshotId}), "cat /mark")
+	// The log began again, and the step did not.
+	equal(t, marks.FindAllString(log.String(), -1), []string{mark, mark})
+}
+
+func TestACallThatTheServerLacksSaysSo(t *testing.T) {
+	misname := func(
+		ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, _ ...grpc.CallOption,
+	) error {
+		return invoke(ctx, method+"OfTheFuture", request, reply, conn)
+	}
+	_, err := newClient(t, sk.Options{DialOptions: []grpc.DialOption{grpc.WithUnaryInterceptor(misname)}}).ServerInfo(ctx)
+	equal(t, []any{status.Code(err), strings.Contains(err.Error(), "older than this SDK")}, []any{codes.Unimplemented, true})
 }
 
 func TestAPrivateServerEndsWithItsClient(t *testing.T) {

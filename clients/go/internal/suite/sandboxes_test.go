@@ -54,6 +54,18 @@ func TestOptionsReachTheServer(t *testing.T) {
 	equal(t, strings.Contains(fmt.Sprintf("%v %+v %#v", credential, credential, credential), "hidden"), false)
 }
 
+func TestResourcesImageAndSudo(t *testing.T) {
+	client := connect(t)
+	resources := sk.Resources{CPUs: 0.5, MemoryBytes: 256 << 20, MaxProcesses: 64}
+	spec := create(t, client, &sk.SandboxOptions{Image: setting("IMAGE"), Resources: resources}).Info().Spec
+	equal(t, spec.Image, setting("IMAGE"))
+	equal(t, sk.Resources{CPUs: spec.Resources.Cpus, MemoryBytes: spec.Resources.MemoryBytes, MaxProcesses: int(spec.Resources.MaxProcesses)}, resources)
+	for _, sudo := range []bool{true, false} {
+		box := create(t, client, &sk.SandboxOptions{Sudo: &sudo})
+		equal(t, must(box.Exec(ctx, sk.Cmd{Script: "sudo -n true"})).OK(), sudo)
+	}
+}
+
 func TestASandboxThatFailsToStartIsNotLeftBehind(t *testing.T) {
 	client := connect(t)
 	options := &sk.SandboxOptions{Labels: ownLabels(), MainCommand: []string{"false"}, HealthCheck: &sk.HealthCheck{TCPPort: 1}}
@@ -134,18 +146,18 @@ func TestLogs(t *testing.T) {
 	box := create(t, connect(t), &sk.SandboxOptions{
 		MainCommand: []string{"sh", "-c", "echo one; echo two; until [ -e go ]; do sleep 0.02; done; echo three; sleep 600"},
 	})
-	lines := box.StreamLogs(ctx, &sk.LogOptions{FromBeginning: true})
+	lines := box.StreamLogs(ctx, &sk.StreamLogsOptions{FromBeginning: true})
 	one := must(first(lines))
 	for one.Line != "one" {
 		one = must(first(lines))
 	}
 	equal(t, must(first(lines)).Line, "two")
-	later := box.StreamLogs(ctx, &sk.LogOptions{OnlyNew: true})
+	later := box.StreamLogs(ctx, &sk.StreamLogsOptions{OnlyNew: true})
 	ok(t, box.Files.WriteFile(ctx, "go", nil, 0))
 	equal(t, must(first(later)).Line, "three")
 	equal(t, must(box.Logs(ctx, 1))[0].Line, "three")
-	equal(t, len(all(box.StreamLogs(ctx, &sk.LogOptions{Cursor: one.Cursor, NoFollow: true}))), 2)
-	is(t, errorOf(first(box.StreamLogs(ctx, &sk.LogOptions{Cursor: one.Cursor, Tail: 1}))), sk.ErrInvalidArgument)
+	equal(t, len(all(box.StreamLogs(ctx, &sk.StreamLogsOptions{Cursor: one.Cursor, NoFollow: true}))), 2)
+	is(t, errorOf(first(box.StreamLogs(ctx, &sk.StreamLogsOptions{Cursor: one.Cursor, Tail: 1}))), sk.ErrInvalidArgument)
 }
 
 func TestEvents(t *testing.T) {
