@@ -3,6 +3,8 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import NoneType, SimpleNamespace
+from unittest.mock import AsyncMock
 
 import grpc
 import grpc_testing
@@ -12,6 +14,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 import sandkeeper
 from sandkeeper import errors
+from sandkeeper._wire import connection
 from sandkeeper._wire.transport import BlockingTransport
 from sandkeeper.options import command_spec, sandbox_spec
 from sandkeeper.v1 import event_pb2, file_service_pb2, sandbox_pb2, webhook_service_pb2
@@ -109,6 +112,23 @@ def test_create_chooses_an_id_and_sends_the_key_and_the_options(wire, client):
         idle_timeout={},
         ttl={"seconds": 1, "nanos": 500_000_000},
     )
+
+
+@pytest.mark.parametrize(("attempt_seconds", "survives"), [(100, True), (20, False)])
+def test_the_time_that_a_call_was_connected_is_not_a_wait_for_the_server(
+    wire, box, monkeypatch, attempt_seconds, survives
+):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(connection, "time", clock)
+    monkeypatch.setattr(BlockingTransport, "sleep", AsyncMock())
+    call = wire.begin(box.wait_for_port, 80, timeout=None)
+    for _ in range(4):
+        *_, rpc = wire.channel.take_unary_unary(METHODS["WaitForPort"])
+        clock.now += attempt_seconds
+        rpc.terminate(None, *LOST)
+    if survives:
+        wire.answer("WaitForPort", sandboxes.WaitForPortResponse())
+    assert isinstance(call.exception(), NoneType if survives else errors.ConnectionFailedError)
 
 
 def test_a_misspelled_option_or_word_is_refused_before_any_call(client):

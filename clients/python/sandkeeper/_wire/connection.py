@@ -29,6 +29,9 @@ PAGE_SIZE = 1000
 _log = logging.getLogger("sandkeeper")
 # A call that is refused for room or for its rate is in effect queued, so it gets the default deadline.
 _ROOM_PATIENCE = 900
+# A unary call shows no progress. But gRPC gives up connecting after 20 s, so a longer attempt had reached the
+# server, and its end is a new outage.
+_SURELY_CONNECTED_SECONDS = 30
 _PASSING = (
     errors.ConnectionFailedError,
     errors.LinkLostError,
@@ -107,7 +110,18 @@ class Connection:
         self, rpc: Unary[Request, Response], request: Request, retries: Retries | None = None
     ) -> Response:
         """For requests that are safe to repeat."""
-        return await self.retrying(lambda: self._attempt(rpc, request), retries)
+        retries = retries or Retries(self)
+
+        async def attempt() -> Response:
+            began = time.monotonic()
+            try:
+                return await self._attempt(rpc, request)
+            except (errors.ConnectionFailedError, errors.ShuttingDownError):
+                if time.monotonic() - began > _SURELY_CONNECTED_SECONDS:
+                    retries.progressed()
+                raise
+
+        return await self.retrying(attempt, retries)
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]], retries: Retries | None = None) -> T:
         retries = retries or Retries(self)

@@ -64,17 +64,20 @@ export class Caller {
   call<I extends DescMessage, O extends DescMessage>(
     method: DescMethodUnary<I, O>,
     request: Init<I>,
-    retries?: Retries,
+    retries = new Retries(this.connection),
   ): Promise<Shape<O>> {
     request = this.#withSettings(method.input, request);
     return this.retrying(async () => {
+      const began = performance.now();
       const { signal, timeoutMs, end } = this.#begin();
       try {
         const response = await this.connection.channel.transport.unary(method, signal, timeoutMs, undefined, request);
         this.connection.answered = true;
         return response.message;
       } catch (failure) {
-        throw this.#explain(failure, signal);
+        const error = this.#explain(failure, signal);
+        retries.failedAfter(performance.now() - began, error);
+        throw error;
       } finally {
         end();
       }

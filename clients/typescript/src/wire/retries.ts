@@ -11,6 +11,7 @@ import type { Connection } from "./connection.js";
 
 // A call that is refused for room or for its rate is in effect queued, so it gets the server's default deadline.
 const ROOM_PATIENCE_MS = 900_000;
+const SURELY_CONNECTED_MS = 30_000;
 const PASSING = [
   ConnectionFailedError,
   LinkLostError,
@@ -40,6 +41,12 @@ export class Retries {
     this.#failingSince = this.#refusedSince = undefined;
   }
 
+  /** A unary call shows no progress. But a long attempt had reached the server, and its end is a new outage. */
+  failedAfter(attemptMs: number, error: unknown): void {
+    const broke = error instanceof ConnectionFailedError || error instanceof ShuttingDownError;
+    if (broke && attemptMs > SURELY_CONNECTED_MS && !neverConnected(error)) this.progressed();
+  }
+
   /** The milliseconds until the next attempt. If there is to be none, it throws `error`. */
   pauseAfter(error: unknown): number {
     if (error instanceof OverloadedError && this.#waitsForRoom) return this.#pauseForRoom(error);
@@ -64,4 +71,10 @@ export class Retries {
     this.mayHaveArrived = true;
     return error.retryDelayMs || Math.min(50 + failingFor / 2, 2000) * (0.5 + Math.random() / 2);
   }
+}
+
+/** Node's HTTP/2 waits for as long as the system does to connect, which can be minutes. */
+function neverConnected(error: unknown): boolean {
+  if (!(error instanceof Error)) return false;
+  return ("syscall" in error && error.syscall === "connect") || neverConnected(error.cause);
 }

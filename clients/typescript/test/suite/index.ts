@@ -1,4 +1,5 @@
 import "./commands.js";
 import "./files.js";
+import "./outages.js";
 import "./sandboxes.js";
 import "./tools.js";
