@@ -8,7 +8,7 @@ import jinja2
 
 from sandkeeper import CommandInfo
 from sandkeeper.cli import display
-from sandkeeper.console import ansi
+from sandkeeper.console import ansi, filtering
 from sandkeeper.console.visit import link
 
 _MAX_NAME_CHARACTERS = 500
@@ -92,7 +92,7 @@ templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-templates.globals["link"] = link
+templates.globals.update(link=link, label_term=filtering.label_term)
 templates.filters.update(
     ago=display.when,
     clock=_clock,

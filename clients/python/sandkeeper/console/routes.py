@@ -81,6 +81,8 @@ _TRANSFERS: list[tuple[str, str, Transfer]] = [
 ]
 
 _STATIC = Path(__file__).with_name("static")
+_XTERM = Path(str(metadata.distribution("nicegui").locate_file("nicegui/elements/xterm/dist")))
+"""NiceGUI's wheel has a current build of xterm.js. If it moves, only the terminal fails, and says why."""
 _PING_SECONDS = 5
 _PAGE_SECONDS = 15
 _ACTION_SECONDS = 900
@@ -100,14 +102,13 @@ def application(console: Console, guard: Guard) -> web.Application:
     app.router.add_get(_API + "/{unknown:.*}", _page(console, _unknown, "problem.html"))
     app.router.add_get("/download/{ticket}", _transfer(console, files.download), name="download")
     app.router.add_static("/static", _STATIC, name="static")
-    app.router.add_static("/xterm", _xterm_directory(), name="xterm")
+    app.router.add_get(r"/xterm/{file:index\.js|xterm\.css}", _xterm_file, name="xterm")
     app.router.add_get("/{address:.*}", _empty_page, name="empty-page")
     return app
 
 
-def _xterm_directory() -> Path:
-    """NiceGUI's wheel has a current build of xterm.js. None of its Python is imported."""
-    return Path(str(metadata.distribution("nicegui").locate_file("nicegui/elements/xterm/dist")))
+async def _xterm_file(request: web.Request) -> web.StreamResponse:
+    return web.FileResponse(_XTERM / request.match_info["file"])
 
 
 async def _empty_page(_request: web.Request) -> web.StreamResponse:

@@ -12,7 +12,14 @@ function notify(words, tone) {
   return notice;
 }
 
+// Questions wait their turn. An upload can have one at any moment, and an answer must count for only one.
+let lastAnswer = Promise.resolve();
+
 function confirmed(question, consequence, verb) {
+  return (lastAnswer = lastAnswer.then(() => ask(question, consequence, verb)));
+}
+
+function ask(question, consequence, verb) {
   const dialog = document.getElementById("confirmation");
   dialog.querySelector("h2").textContent = question;
   dialog.querySelector("p").textContent = consequence;
@@ -22,6 +29,11 @@ function confirmed(question, consequence, verb) {
   return new Promise((resolve) => {
     dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
   });
+}
+
+export function openDialog(dialog) {
+  dialog.querySelector(".complaint").textContent = "";
+  dialog.showModal();
 }
 
 export async function submit(form) {
@@ -60,7 +72,8 @@ function reveal(secret) {
 }
 
 export async function upload(chooser) {
-  const { sandbox, uid, directory } = chooser.dataset;
+  const { sandbox, uid } = chooser.dataset;
+  const directory = decodeURIComponent(chooser.dataset.directory); // HTML would change a carriage return in it.
   const files = [...chooser.files];
   chooser.value = "";
   for (const file of files) {

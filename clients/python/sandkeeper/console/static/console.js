@@ -1,13 +1,13 @@
 // The entry point: what each click, key and form does.
 
-import { submit, upload } from "./actions.js";
+import { openDialog, submit, upload } from "./actions.js";
 import { adoptToken } from "./api.js";
 import { go, refresh } from "./page.js";
 import "./image.js";
 import "./terminal.js";
 
 const CLICKS = {
-  "[data-opens]": (button) => button.nextElementSibling.showModal(),
+  "[data-opens]": (button) => openDialog(button.nextElementSibling),
   "[data-closes]": (button) => button.closest("dialog").close(),
   "[data-chooses-files]": (button) => button.nextElementSibling.click(),
   "[data-switches-theme]": switchTheme,

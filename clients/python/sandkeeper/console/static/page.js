@@ -4,6 +4,7 @@ import { request } from "./api.js";
 import { morph } from "./morph.js";
 
 const RETRY_SECONDS = 1;
+const ANSWER_SECONDS = 25; // Longer than routes.py lets a page take.
 const page = document.getElementById("page");
 const outage = document.getElementById("outage");
 
@@ -20,12 +21,14 @@ export async function go(address, { replace = false } = {}) {
 export async function refresh() {
   clearTimeout(timer);
   loading?.abort();
-  const { signal } = (loading = new AbortController());
+  const attempt = (loading = new AbortController());
+  // A suspended console or a dead tunnel never answers, and the page would go on looking current.
+  timer = setTimeout(() => attempt.abort(), ANSWER_SECONDS * 1000);
   const address = here();
   document.body.classList.toggle("navigating", address !== shown.address);
   let seconds = RETRY_SECONDS;
   try {
-    const response = await request(address, { signal });
+    const response = await request(address, { signal: attempt.signal });
     const text = await response.text();
     if (response.headers.get("Content-Type")?.startsWith("text/html")) {
       seconds = draw(address, text);
@@ -39,10 +42,11 @@ export async function refresh() {
       report("The console failed to draw this page.", "Its terminal has the details.");
     }
   } catch {
-    if (signal.aborted) return;
+    if (attempt !== loading) return;
     report("The console does not answer. Trying again…", "Is “sandkeeper console” still running?");
   }
   document.body.classList.remove("navigating");
+  clearTimeout(timer);
   timer = setTimeout(() => document.hidden || refresh(), seconds * 1000);
 }
 

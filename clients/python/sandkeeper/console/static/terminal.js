@@ -3,6 +3,9 @@
 import { openSocket } from "./api.js";
 
 const MAX_PASTE_BYTES = 1024 * 1024;
+const CANNOT_LOAD =
+  "The terminal could not be loaded. Reload the page. If that does not help, the installed NiceGUI has " +
+  "moved its xterm.js: run “pip install nicegui==4.2.0”, and start the console again.";
 
 class SandboxTerminal extends HTMLElement {
   #close = () => {};
@@ -19,8 +22,15 @@ class SandboxTerminal extends HTMLElement {
     const [button, status, screen] = ["button", "[role=status]", ".screen > div"].map((s) => this.querySelector(s));
     button.hidden = true;
     this.#close();
-    const { Terminal, FitAddon } = await import("/xterm/index.js");
-    if (!this.isConnected) return;
+    try {
+      const xterm = await import("/xterm/index.js");
+      if (this.isConnected) this.#connect(xterm, button, status, screen);
+    } catch (error) {
+      status.textContent = `${CANNOT_LOAD} (${error.message})`;
+    }
+  }
+
+  #connect({ Terminal, FitAddon }, button, status, screen) {
     const style = getComputedStyle(screen.parentElement);
     const terminal = new Terminal({
       fontFamily: style.fontFamily,

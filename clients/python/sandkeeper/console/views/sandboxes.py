@@ -3,8 +3,9 @@
 from collections import Counter
 from typing import cast
 
-from sandkeeper import SandboxInfo, SandboxOptions
+from sandkeeper import SandboxOptions
 from sandkeeper.cli import values
+from sandkeeper.console import filtering, namesakes
 from sandkeeper.console.visit import Done, State, Visit, link
 from sandkeeper.records import NetworkMode
 
@@ -13,8 +14,8 @@ _STATES = ("running", "starting", "unhealthy", "stopping", "stopped", "failed")
 
 async def show(visit: Visit) -> State:
     everything = await visit.console.fleet.look()
-    terms, state = visit.text("q").replace(",", " ").split(), visit.text("state").lower()
-    matching = [box for box in everything or () if all(_matches(box, term) for term in terms)]
+    terms, state = filtering.terms(visit.text("q")), visit.text("state").lower()
+    matching = [box for box in everything or () if all(filtering.matches(box, term) for term in terms)]
     counts = Counter(str(box.state) for box in matching)
     shown = [box for box in matching if state in ("", box.state)]
     shown.sort(key=lambda box: (box.create_time, box.sandbox_id), reverse=True)
@@ -25,15 +26,6 @@ async def show(visit: Visit) -> State:
         "state": state,
         "page": visit.page_of(shown),
     }
-
-
-def _matches(box: SandboxInfo, term: str) -> bool:
-    """`KEY=VALUE` is a whole label. Any other term is a part of the id, the image or a label."""
-    key, equals, value = term.partition("=")
-    if equals:
-        return key in box.labels and value in ("", box.labels[key])
-    texts = (box.sandbox_id, box.spec.image, *box.labels, *box.labels.values())
-    return term.lower() in "\n".join(texts).lower()
 
 
 async def create(visit: Visit) -> Done:
@@ -52,7 +44,7 @@ async def create(visit: Visit) -> Done:
     )
     # Its page shows the start, which may have an image to pull first.
     visit.box = box = await visit.client.create_sandbox(
-        visit.text("id") or None, labels=visit.labels(), wait=False, **options
+        await namesakes.unused_id(visit, "sandbox"), labels=visit.labels(), wait=False, **options
     )
     return Done(f"Created {box.id}", go_to=link("sandboxes", box.id))
 

@@ -1,5 +1,6 @@
 """All snapshots, or those of one sandbox."""
 
+from sandkeeper.console import namesakes
 from sandkeeper.console.visit import Done, State, Visit
 
 
@@ -19,16 +20,17 @@ async def _listed(visit: Visit, sandbox_id: str | None) -> State:
 
 async def create(visit: Visit) -> Done:
     box = await visit.sandbox()
-    snapshot = await box.create_snapshot(visit.text("id") or None, labels=visit.labels())
+    snapshot = await box.create_snapshot(await namesakes.unused_id(visit, "snapshot"), labels=visit.labels())
     return Done(f"Took the snapshot {snapshot.snapshot_id}")
 
 
 async def restore(visit: Visit) -> Done:
-    box, snapshot_id = await visit.sandbox(), visit.text("snapshot_id")
+    box, snapshot_id = await visit.sandbox(), await namesakes.shown_id(visit, "snapshot")
     await box.restore(snapshot_id)
     return Done(f"Restored {box.id} to {snapshot_id}")
 
 
 async def delete(visit: Visit) -> Done:
-    await visit.client.delete_snapshot(snapshot_id := visit.fields["snapshot_id"])
+    snapshot_id = await namesakes.shown_id(visit, "snapshot")
+    await visit.client.delete_snapshot(snapshot_id)
     return Done(f"Deleted {snapshot_id}")

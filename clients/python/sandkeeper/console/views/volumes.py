@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from sandkeeper.console import namesakes
 from sandkeeper.console.visit import Done, State, Visit
 
 
@@ -16,11 +17,14 @@ async def show(visit: Visit) -> State:
 
 async def create(visit: Visit) -> Done:
     volume = await visit.client.volumes.create(
-        visit.text("id") or None, size_bytes=visit.text("size") or None, labels=visit.labels()
+        await namesakes.unused_id(visit, "volume"),
+        size_bytes=visit.text("size") or None,
+        labels=visit.labels(),
     )
     return Done(f"Created {volume.volume_id}")
 
 
 async def delete(visit: Visit) -> Done:
-    await visit.client.volumes.delete(volume_id := visit.fields["volume_id"])
+    volume_id = await namesakes.shown_id(visit, "volume")
+    await visit.client.volumes.delete(volume_id)
     return Done(f"Deleted {volume_id}")

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from sandkeeper import AsyncClient, Event, Webhook, WebhookDelivery
+from sandkeeper.console import namesakes
 from sandkeeper.console.visit import Done, State, Visit
 from sandkeeper.errors import WebhookNotFoundError
 
@@ -25,7 +26,9 @@ async def show(visit: Visit) -> State:
     if webhook is None:
         raise WebhookNotFoundError(f"there is no webhook {webhook_id!r}")
     if visit.text("state") == "failed":
-        return {"webhook": webhook, "rows": await _failed(client, webhook), "older": None}
+        rows = await _failed(client, webhook)
+        has_more = len(rows) > _FAILED_ROWS
+        return {"webhook": webhook, "rows": rows[:_FAILED_ROWS], "older": None, "has_more": has_more}
     return {"webhook": webhook, **await _recent(client, webhook, visit.text("before"))}
 
 
@@ -58,11 +61,12 @@ async def _failed(client: AsyncClient, webhook: Webhook) -> list[Row]:
     async with client.webhooks.deliveries(webhook.webhook_id, state="failed") as deliveries:
         async for delivery in deliveries:
             rows.append(Row(delivery))
-            if len(rows) == _FAILED_ROWS:
+            if len(rows) > _FAILED_ROWS:
                 break
     return rows
 
 
 async def redeliver(visit: Visit) -> Done:
-    await visit.client.webhooks.redeliver(visit.fields["webhook_id"], cursor=visit.text("cursor"))
+    webhook_id = await namesakes.shown_id(visit, "webhook")
+    await visit.client.webhooks.redeliver(webhook_id, cursor=visit.text("cursor"))
     return Done("The events will be sent again")

@@ -1,5 +1,6 @@
 """The list of webhooks."""
 
+from sandkeeper.console import namesakes
 from sandkeeper.console.visit import Done, State, Visit, link
 
 
@@ -12,11 +13,12 @@ async def create(visit: Visit) -> Done:
         visit.text("url"),
         event_types=visit.words("event_types"),
         labels=visit.labels(),
-        webhook_id=visit.text("id") or None,
+        webhook_id=await namesakes.unused_id(visit, "webhook"),
     )
     return Done(go_to=link("webhooks", webhook.webhook_id), secret=webhook.secret)
 
 
 async def delete(visit: Visit) -> Done:
-    await visit.client.webhooks.delete(webhook_id := visit.fields["webhook_id"])
+    webhook_id = await namesakes.shown_id(visit, "webhook")
+    await visit.client.webhooks.delete(webhook_id)
     return Done(f"Deleted {webhook_id}", go_to=link("webhooks"))
