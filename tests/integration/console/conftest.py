@@ -1,4 +1,4 @@
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -48,8 +48,29 @@ def box(client):
     return client.create_sandbox("box")
 
 
+@pytest.fixture(scope="package")
+def profile(browser):
+    """Tests share it, because a new one costs as much CPU as most tests do."""
+    with closing(browser.new_context()) as context:
+        context.new_page()  # With its last tab, the window would close too.
+        yield context
+
+
 @pytest.fixture
-def page(browser):
+def page(profile):
+    with watched_page(profile) as page:
+        yield page
+
+
+@pytest.fixture
+def private_page(browser):
+    """For a test that needs empty storage, or changes the storage or the clock."""
+    with closing(browser.new_context()) as context, watched_page(context) as page:
+        yield page
+
+
+@contextmanager
+def watched_page(context):
     """It fails the test if a script throws, breaks the content policy, or asks another host for anything."""
     problems = []
 
@@ -61,8 +82,7 @@ def page(browser):
         if "Content Security Policy" in message.text:
             problems.append(message.text)
 
-    with closing(browser.new_context()) as context:
-        page = context.new_page()
+    with closing(context.new_page()) as page:
         page.on("request", check_host)
         page.on("console", check_policy)
         page.on("pageerror", lambda error: problems.append(error))

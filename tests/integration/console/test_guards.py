@@ -15,6 +15,7 @@ from tests.harness.console import answer, follow, press
 
 pytestmark = pytest.mark.slow
 
+OWN_FILES = ("/static", "/xterm/{file}", "/{address}")
 MARKUP = "\"'><img src=x onerror=alert(1)><b id=injected>"
 WEBSOCKET = {
     "Connection": "Upgrade",
@@ -36,7 +37,7 @@ def test_every_route_but_the_consoles_own_files_needs_the_token(console, box):
     routes = {
         (route.method, route.resource.canonical) for route in application(None, Guard(0)).router.routes()
     }
-    guarded = {(method, path) for method, path in routes if path not in ("/static", "/xterm", "/{address}")}
+    guarded = {(method, path) for method, path in routes if path not in OWN_FILES}
     assert len(guarded) > 40
     for method, pattern in guarded:
         path = pattern.format(
@@ -92,7 +93,8 @@ def test_a_download_works_once_and_is_not_a_page(console, box):
     assert ask(console, "GET", ticket["download"]).status == 401
 
 
-def test_the_token_leaves_the_address_and_a_page_without_it_shows_nothing(console, box, page):
+def test_the_token_leaves_the_address_and_a_page_without_it_shows_nothing(console, box, private_page):
+    page = private_page
     page.goto(f"{console.origin}/sandboxes")
     expect(page.get_by_role("alert")).to_contain_text("needs its token")
     expect(page.locator("#page")).to_be_empty()
@@ -100,6 +102,10 @@ def test_the_token_leaves_the_address_and_a_page_without_it_shows_nothing(consol
     expect(page.get_by_role("link", name="box", exact=True)).to_be_visible()
     assert page.url == f"{console.origin}/sandboxes"
     assert page.context.cookies() == []
+
+    page.goto(f"{console.origin}/volumes#token=of-an-earlier-console")
+    expect(page.locator("h1")).to_have_text("Volumes")
+    assert page.evaluate("localStorage.token") == console.token
 
 
 def test_a_port_is_a_link_to_a_page_that_learns_nothing_of_the_console(console, box, page, visit):
@@ -122,7 +128,7 @@ def test_a_port_is_a_link_to_a_page_that_learns_nothing_of_the_console(console, 
     reads = "address => fetch(address).then(() => true, () => false)"
     assert not preview.evaluate(reads, f"{console.origin}/api/sandboxes")
 
-    page.bring_to_front()
+    preview.close()
     press(page, "Close")
     answer(page, "Close")
     expect(page.locator("main")).to_contain_text("No port is exposed")
@@ -143,6 +149,9 @@ def test_markup_from_a_sandbox_stays_text_in_every_view(client, page, visit):
         expect(page.locator("[data-key=content]")).to_contain_text("<b id=injected>")
         assert page.locator("#injected, main img, a[href^=javascript]").count() == 0, view
     expect(visit(f"/sandboxes?q={quote('onerror')}")).to_contain_text(MARKUP)
+    page.locator("a.label").click()
+    expect(page.get_by_role("searchbox")).to_have_value('note="' + MARKUP.replace('"', '""') + '"')
+    expect(page.locator("tbody a.id")).to_have_text(["box"])
     expect(visit("/sandboxes/box/files")).to_contain_text(r"link\u202e\n")
     client.delete_snapshot("marked")
 
@@ -166,10 +175,10 @@ def test_an_svg_is_shown_as_an_image_that_cannot_run(box, page, visit):
 def test_a_terminals_escapes_change_no_title_and_open_no_link(box, page, visit):
     box.files.write("text", f"\x1b]0;title\a\x1b]8;;http://made-up.invalid/\aclick me\x1b]8;;\a\n{MARKUP}\n")
     visit("/sandboxes/box/terminal")
-    title = page.title()
+    title, tabs = page.title(), len(page.context.pages)
     press(page, "Open a terminal")
     expect(page.locator(".xterm-rows")).to_contain_text("$")
     page.keyboard.type("cat text\n")
     expect(page.locator(".xterm-rows")).to_contain_text(MARKUP)
     page.get_by_text("click me").click(force=True)
-    assert (page.title(), len(page.context.pages), page.locator("#injected").count()) == (title, 1, 0)
+    assert (page.title(), len(page.context.pages), page.locator("#injected").count()) == (title, tabs, 0)

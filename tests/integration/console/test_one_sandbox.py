@@ -169,3 +169,28 @@ def test_the_hosts_that_were_contacted_and_refused_are_listed(client, page, visi
         box.exec(f"curl -s {site.url}/hello; curl -s http://made-up.invalid/")
     expect(row(page, "127.0.0.2")).to_contain_text("connected")
     expect(row(page, "made-up.invalid")).to_contain_text("refused")
+
+
+@pytest.mark.parametrize("moved", [{"status": 404}, {"content_type": "text/javascript", "body": "export {}"}])
+def test_a_terminal_says_so_if_nicegui_has_moved_or_changed_its_xterm(box, page, visit, moved):
+    page.route("**/xterm/index.js", lambda route: route.fulfill(**moved))
+    visit("/sandboxes/box/terminal")
+    press(page, "Open a terminal")
+    expect(page.get_by_role("status")).to_contain_text("pip install nicegui==")
+
+
+def test_an_upload_goes_to_the_directory_that_is_shown_whatever_its_name(box, page, visit):
+    box.files.write("100%\r/old", "")
+    visit("/sandboxes/box/files?path=100%25%0D")
+    page.locator("[type=file]").set_input_files({"name": "new", "mimeType": "", "buffer": b"text"})
+    expect(page.locator("#notices")).to_contain_text("Uploaded new")
+    assert box.files.read_text("100%\r/new") == "text"
+
+
+def test_a_download_is_never_a_namesakes_file(client, box, page, visit):
+    visit("/sandboxes/box/files")
+    address = page.locator("form[action*=download]").get_attribute("action")
+    box.destroy()
+    client.create_sandbox("box")
+    post = "async to => (await (await import('/static/api.js')).request(to, { method: 'POST' })).text()"
+    assert "another sandbox" in page.evaluate(post, address)

@@ -81,3 +81,14 @@ def test_a_webhook_shows_its_secret_once_and_its_deliveries_can_be_sent_again(cl
     press(page, "Delete")
     answer(page, "Delete")
     expect(page.locator("main")).to_contain_text("No webhooks yet")
+
+
+def test_a_list_of_failed_deliveries_says_when_it_is_cut_short(client, page, visit):
+    with Receiver(lambda _: 500) as receiver:
+        client.webhooks.create(receiver.url, webhook_id="hook", labels={"many": "yes"})
+        for _ in range(51):
+            client.volumes.delete(client.volumes.create(labels={"many": "yes"}).volume_id)
+        wait_for(lambda: len(list(client.webhooks.deliveries("hook", state="failed"))) > 100)
+    expect(visit("/webhooks/hook?state=failed")).to_contain_text("Only the oldest 100")
+    expect(page.locator("tbody tr")).to_have_count(100)
+    client.webhooks.delete("hook")

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from sandkeeper import HealthCheck, errors
-from tests.harness.console import answer, follow, press, row, state_of
+from tests.harness.console import answer, follow, press, row, show, state_of
 from tests.harness.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -165,9 +165,10 @@ def test_every_view_fits_a_narrow_window(client, page, visit):
             assert page.evaluate("document.documentElement.scrollWidth") == 360, main.inner_text()
 
 
-def test_the_theme_is_the_systems_until_it_is_switched(page, visit):
+def test_the_theme_is_the_systems_until_it_is_switched(console, private_page):
+    page = private_page
     light, dark = "rgb(247, 246, 243)", "rgb(18, 19, 22)"
-    visit("/volumes")
+    show(page, console, "/volumes")
     expect(page.locator("body")).to_have_css("background-color", light)
     page.emulate_media(color_scheme="dark")
     expect(page.locator("body")).to_have_css("background-color", dark)

@@ -67,6 +67,18 @@ def test_local_starts_a_server_and_the_page_says_when_the_console_has_ended(page
     expect(page.locator("#outage")).to_contain_text("The console does not answer")
 
 
+def test_the_page_says_when_the_console_is_silent_and_recovers_by_itself(console, private_page):
+    page = private_page
+    page.clock.install()
+    show(page, console, "/volumes")
+    unanswered = []
+    page.route("**/api/volumes", lambda route: unanswered.append(route))
+    wait_for(lambda: page.clock.fast_forward(30_000) or page.locator("#outage").is_visible())
+    expect(page.locator("#outage")).to_contain_text("The console does not answer")
+    page.unroute("**/api/volumes")
+    wait_for(lambda: page.clock.fast_forward(1000) or page.locator("#outage").is_hidden())
+
+
 def test_the_page_says_that_the_server_is_away_and_recovers_by_itself(start_server, page):
     server = start_server()
     server.create("before")
