@@ -85,7 +85,13 @@ def test_the_page_says_that_the_server_is_away_and_recovers_by_itself(start_serv
     with running_console(address=server.address) as console:
         page.goto(console.url("/"))
         expect(row(page, "before")).to_be_visible()
-        server.kill()
+        with closing(page.context.new_page()) as other:
+            press(show(other, console, "/sandboxes/before/terminal"), "Open a terminal")
+            expect(other.locator(".xterm-rows")).to_contain_text("$")
+            server.kill()
+            expect(other.get_by_role("status")).to_have_text(
+                "The terminal closed. The console has lost its connection to the server."
+            )
         expect(page.locator("#outage")).to_contain_text("The server is not available")
         expect(row(page, "before")).to_be_visible()
         server.start().create("after")

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import jinja2
 
-from sandkeeper import CommandInfo
+from sandkeeper import CommandInfo, errors
 from sandkeeper.cli import display
 from sandkeeper.console import ansi, filtering
 from sandkeeper.console.visit import link
@@ -47,6 +47,14 @@ def size(count: float) -> str:
 def sentence(message: str) -> str:
     """The server's messages have no capital and no full stop."""
     return message[:1].upper() + message[1:] + ("." if message and message[-1] not in ".?" else "")
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, errors.ConnectionFailedError):  # The SDK's advice is for a first connection.
+        return "The console has lost its connection to the server."
+    if isinstance(error, errors.UnauthenticatedError):
+        return f"The server refuses the API key ({error}). Start the console again with a valid one."
+    return sentence(str(error))
 
 
 def _name(value: object) -> str:

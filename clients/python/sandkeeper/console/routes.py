@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from sandkeeper import SandkeeperError, deadline, errors
-from sandkeeper.console.drawing import sentence, templates
+from sandkeeper.console.drawing import explain, templates
 from sandkeeper.console.guard import Guard, restrict
 from sandkeeper.console.views import (
     command,
@@ -126,18 +126,18 @@ def _page(console: Console, view: View, template: str) -> Handler:
             with deadline(_PING_SECONDS):
                 server = await console.client.server_info()
         except SandkeeperError as error:
-            return web.Response(status=503, text=_explain(error))
+            return web.Response(status=503, text=explain(error))
         try:
             with deadline(_PAGE_SECONDS):
                 name, status, state = template, 200, await view(visit)
         except errors.SandboxStoppedError:
             name, status, state = "stopped.html", 200, {}
         except _SERVER_AWAY as error:
-            return web.Response(status=503, text=_explain(error))
+            return web.Response(status=503, text=explain(error))
         except _FAILURES as error:
             missing = isinstance(error, errors.NotFoundError)
             name, status = "problem.html", 404 if missing else 422
-            state = {"problem": _explain(error), "missing": missing}
+            state = {"problem": explain(error), "missing": missing}
         common = {
             "server": server,
             "server_address": console.client.address,
@@ -172,14 +172,6 @@ def _transfer(console: Console, transfer: Transfer) -> Handler:
         try:
             return await transfer(Visit(console, request, {**request.query, **request.match_info}))
         except _FAILURES as error:
-            return web.Response(status=422, text=_explain(error))
+            return web.Response(status=422, text=explain(error))
 
     return handle
-
-
-def _explain(error: Exception) -> str:
-    if isinstance(error, errors.ConnectionFailedError):  # The SDK's advice is for a first connection.
-        return "The console has lost its connection to the server."
-    if isinstance(error, errors.UnauthenticatedError):
-        return f"The server refuses the API key ({error}). Start the console again with a valid one."
-    return sentence(str(error))

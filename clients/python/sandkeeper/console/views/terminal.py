@@ -10,6 +10,7 @@ from contextlib import suppress
 from aiohttp import WSMsgType, web
 
 from sandkeeper import AsyncCommand, AsyncSandbox, SandkeeperError
+from sandkeeper.console.drawing import explain
 from sandkeeper.console.guard import TERMINAL_PROTOCOL
 from sandkeeper.console.visit import State, Visit
 from sandkeeper.errors import LimitExceededError, SandboxStoppedError
@@ -34,7 +35,7 @@ async def connect(visit: Visit) -> web.WebSocketResponse:
     try:
         ending = await _Relay(socket).run(await _running_sandbox(visit), size)
     except (SandkeeperError, ConnectionError) as error:
-        ending = f"The terminal closed: {error}"
+        ending = f"The terminal closed. {explain(error)}"
     with suppress(ConnectionError):
         await socket.send_str(ending)
     await socket.close()
