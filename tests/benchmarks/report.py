@@ -4,7 +4,7 @@ import math
 from xml.sax.saxutils import escape
 
 _LABELS, _PLOT, _LINE = 470, 360, 24
-_DECADES = (-2.5, 1.7)
+_DECADES = (-2, 2)
 
 
 def table_line(row):
