@@ -10,8 +10,9 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.providers.contract import Instance
@@ -70,13 +71,15 @@ class DiskGuard:
         if self._free_bytes() < self._reserve:
             raise OSError(errno.ENOSPC, "the data directory's disk has less free than local_disk_reserve")
 
-    async def keeping_reserve(self, copying: Coroutine[None, None, int]) -> int:
-        task = asyncio.create_task(copying)
+    async def copy(self, layers: Sequence[Path], name: str, *, over_others: bool) -> tuple[Path, int]:
+        """A new draft with the layers' files, and its size. It fails rather than use up the reserve."""
+        draft = await self._threads.run(self._storage.new_draft, name)
+        task = asyncio.create_task(self._trees.copy(layers, draft, over_others=over_others))
         try:
             while not task.done():
                 await self._threads.run(self.require_room)
                 await asyncio.wait([task], timeout=_POLL_SECONDS)
-            return task.result()
+            return draft, task.result()
         finally:
             task.cancel()
             await asyncio.wait([task])

@@ -1,11 +1,9 @@
 """The provider's calls: what each holds while it runs, and what its failures mean."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -13,7 +11,6 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.link.stream import ByteStream
-from sandkeeper_server.observability import metrics
 from sandkeeper_server.providers.contract import (
     Capabilities,
     Instance,
@@ -26,25 +23,22 @@ from sandkeeper_server.providers.contract import (
     StartRequest,
     Usage,
 )
-from sandkeeper_server.providers.images.store import ImageStore
 from sandkeeper_server.providers.local.bubblewrap import Bubblewrap
 from sandkeeper_server.providers.local.disk import DiskGuard
 from sandkeeper_server.providers.local.host import Host
 from sandkeeper_server.providers.local.image_stores import ImageStores
 from sandkeeper_server.providers.local.instances import Instances
 from sandkeeper_server.providers.local.launch import counts_processes_by_namespace
+from sandkeeper_server.providers.local.launches import Launches
 from sandkeeper_server.providers.local.limits import Limits
-from sandkeeper_server.providers.local.pool import Pool
-from sandkeeper_server.providers.local.pooled_guests import Kind, PooledGuest, PooledGuests
 from sandkeeper_server.providers.local.settings import LEAST, LocalSettings
 from sandkeeper_server.providers.local.shares import Shares
 from sandkeeper_server.providers.local.shortages import SHORTAGES
-from sandkeeper_server.providers.local.storage import Origin, RootFiles
 from sandkeeper_server.providers.local.threads import Threads
 from sandkeeper_server.providers.local.trees import Trees
 from sandkeeper_server.providers.local.volumes import VolumeFiles, VolumeGuard
 from sandkeeper_server.providers.volume_gate import VolumeGate
-from sandkeeper_server.spec import Resources, SandboxSpec
+from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.tasks import OwnedTasks
 
 T = TypeVar("T")
@@ -102,23 +96,18 @@ class LocalProvider(SandboxProvider):
             self._volume_guard,
         )
         self._images = ImageStores(settings, host, self._threads, clock)
-        default_limits = Limits.of(Resources(), settings, host.launcher.supervisors)
-        self._pooled_guests = PooledGuests(
+        self._launches = Launches(
+            settings,
             host,
+            self._instances,
             self._images,
-            self._instances.packed_python,
-            default_limits,
-            self._disk.require_room,
-            self._threads,
+            self._shares,
+            self._disk,
             self._trees,
-            self._instances.unmounts,
-        )
-        self._pool = Pool(
-            0 if isinstance(host.launcher, Bubblewrap) else settings.local_pool,
-            self._kind_with(default_limits),
-            self._pooled_guests,
+            self._threads,
             clock,
         )
+        self._pool = self._launches.pool
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._is_tended = False
 
@@ -147,10 +136,7 @@ class LocalProvider(SandboxProvider):
 
     async def prepare(self, spec: SandboxSpec, deadline: Deadline, report: Callable[[str], None]) -> None:
         if spec.image:
-            await (await self._images_for(spec)).pull(spec.image, deadline, report)
-
-    async def _images_for(self, spec: SandboxSpec) -> ImageStore:
-        return await self._images.for_new_sandbox(loses_users=self._shares.take_away_users(spec))
+            await (await self._launches.images_for(spec)).pull(spec.image, deadline, report)
 
     async def image_id(self, spec: SandboxSpec, deadline: Deadline, report: Callable[[str], None]) -> str:
         return (await self._images.usual.pull(spec.image, deadline, report)).digest
@@ -180,115 +166,17 @@ class LocalProvider(SandboxProvider):
             # A restore should not take longer for all that it throws away.
             await self._threads.run(self._discard, self._storage.discard_sandbox, uid)
             self._empty_trash_later(uid)
-        limits = Limits.of(request.spec.resources, self._settings, self.host.launcher.supervisors)
         try:
-            info = await (self._wake if request.resume else self._start_afresh)(request, limits, deadline)
-        except OSError:
-            await self._instances.undo_launch(uid)
-            raise
+            info = await self._launches.launch(request, deadline)
+        finally:
+            if self._launches.is_copy(request):
+                self._empty_trash_later(uid)
         self._volume_guard.watch(request.written_volumes.values())
-        if not request.resume and not self._is_copy(request):
-            self._disk.began_empty(instance)
-        return info
-
-    async def _wake(self, request: StartRequest, limits: Limits, deadline: Deadline) -> InstanceInfo:
-        uid = request.instance.sandbox_uid
-        await self._instances.unmounts.done(uid)
-        until = _on_monotonic_clock(deadline)
-        return await self._threads.run(lambda: self._launch(request, self._storage.root(uid), limits, until))
-
-    async def _start_afresh(self, request: StartRequest, limits: Limits, deadline: Deadline) -> InstanceInfo:
-        origin = Origin(many_ids=self.has_users(request.spec))
-        if request.spec.image and not request.snapshot:
-            image = await (await self._images_for(request.spec)).pull(request.spec.image, deadline)
-            origin = replace(origin, image=image.digest)
-        until = _on_monotonic_clock(deadline)
-
-        def launch_in_place(pooled: PooledGuest | None) -> InstanceInfo:
-            self._begin_files(request, origin, pooled)
-            uid = request.instance.sandbox_uid
-            root = self._storage.root(uid) if pooled else self._storage.finish_in_place(uid)
-            return self._launch(request, root, limits, until, pooled)
-
-        if self._is_copy(request):
-            root = await self._copy_snapshot(request, origin)
-            return await self._threads.run(self._launch, request, root, limits, until)
-        if request.spec.mounts or not self._pool.size:
-            return await self._threads.run(launch_in_place, None)
-        kind = self._kind_with(limits)
-        if origin.image or request.snapshot:
-            kind = Kind(
-                request.tenant, origin.image, request.snapshot, bool(request.spec.sudo), kind.processes
-            )
-        with self._pool.offer(kind) as offered:
-            info = await self._threads.run(
-                lambda: launch_in_place(
-                    offered if offered and self._pooled_guests.is_fresh(offered) else None
-                )
-            )
-        metrics.count_pool_request(is_hit=offered is not None and offered.is_handed_over)
-        return info
-
-    def _kind_with(self, limits: Limits) -> Kind:
-        """Of a sandbox that has only the host's tools."""
-        return Kind(processes=None if "pids" in self.host.cgroups.group.directories else limits.processes)
-
-    def _is_copy(self, request: StartRequest) -> bool:
-        return bool(request.snapshot) and not self.capabilities.copy_on_write_forks
-
-    def _launch(
-        self,
-        request: StartRequest,
-        root: RootFiles,
-        limits: Limits,
-        until: float,
-        pooled: PooledGuest | None = None,
-    ) -> InstanceInfo:
-        instance, origin, image = request.instance, root.origin, None
-        ids = self._shares.ids_for(request.spec, origin)
-        if origin.image:
-            if not self.capabilities.images:
-                raise ProviderError(Reason.SPEC_UNSUPPORTED, f"spec.image: {self.host.why_no_images}")
-            image = self._images.of(ids).get(origin.image)
-        sharing = self._shares.plan(request, image, until)
-        info = self._instances.launch(
-            instance, root, image, limits, ids, sharing, sudo=bool(request.spec.sudo), pooled=pooled
-        )
-        if ids.many and not origin.many_ids:
-            self._storage.set_origin(instance.sandbox_uid, replace(origin, many_ids=True))
         return info
 
     def _discard(self, discard: Callable[[str], None], uid: str) -> None:
         discard(uid)
         self._images.release(uid)
-
-    def _begin_files(
-        self, request: StartRequest, origin: Origin, pooled: PooledGuest | None = None
-    ) -> tuple[Path, ...]:
-        """It blocks. Returns the snapshot's layers."""
-        uid = request.instance.sandbox_uid
-        self._disk.require_room()
-        layers = self._storage.begin(uid, request.snapshot, origin, pooled.directory if pooled else None)
-        self._images.hold(uid, self._storage.origin(uid))
-        return layers
-
-    async def _copy_snapshot(self, request: StartRequest, origin: Origin) -> RootFiles:
-        uid = request.instance.sandbox_uid
-        layers = await self._threads.run(self._begin_files, request, origin)
-        try:
-            is_layered = (await self._threads.run(self._storage.origin, uid)).is_layered
-            copy, _ = await self._copy(layers, uid, over_others=is_layered)
-            await self._trees.flush(copy)
-            return await self._threads.run(self._storage.finish_with_copy, uid, copy)
-        finally:
-            self._empty_trash_later(uid)
-
-    async def _copy(self, layers: Sequence[Path], name: str, *, over_others: bool) -> tuple[Path, int]:
-        """The copy, and its size."""
-        draft = await self._threads.run(self._storage.new_draft, name)
-        return draft, await self._disk.keeping_reserve(
-            self._trees.copy(layers, draft, over_others=over_others)
-        )
 
     async def connect(self, instance: Instance, deadline: Deadline) -> ByteStream:
         async with deadline.phase("connect"):
@@ -342,12 +230,12 @@ class LocalProvider(SandboxProvider):
         root = await self._threads.run(self._storage.root, uid)
         is_layered = root.origin.is_layered
         async with self._instances.paused(uid, _LONGEST_PAUSE_SECONDS):
-            copy, size = await self._copy(
+            copy, size = await self._disk.copy(
                 [root.top], snapshot_uid, over_others=is_layered or bool(root.layers)
             )
         over = root.layers[0] if root.layers else None
         if len(root.layers) >= self._storage.max_layers:
-            copy, size = await self._copy([copy, *root.layers], snapshot_uid, over_others=is_layered)
+            copy, size = await self._disk.copy([copy, *root.layers], snapshot_uid, over_others=is_layered)
             over = None
         await self._threads.run(self._images.hold, snapshot_uid, root.origin)
         await self._threads.run(self._storage.add_snapshot, snapshot_uid, copy, over, root.origin)
@@ -473,8 +361,3 @@ class LocalProvider(SandboxProvider):
                     await self._trees.remove(self._storage.trash(name))
 
         self._tasks.spawn(empty(), "local trash")
-
-
-def _on_monotonic_clock(deadline: Deadline) -> float:
-    """For a thread, which cannot ask the event loop for the time."""
-    return time.monotonic() + deadline.remaining()
