@@ -18,12 +18,12 @@ from pathlib import Path
 
 from sandkeeper_guest.runtime import libc
 from sandkeeper_server.providers.id_map import IdMap
-from sandkeeper_server.providers.local import tree_worker
 from sandkeeper_server.providers.local.processes import Process
 from sandkeeper_server.providers.local.threads import Threads, outlast_cancellation
+from sandkeeper_server.providers.tree_worker.trimming import trim
 from sandkeeper_server.tasks import OwnedTasks
 
-_WORKER = (sys.executable, "-P", str(Path(__file__).with_name("tree_worker.py")))
+_WORKER = (sys.executable, "-P", str(Path(__file__).parents[1] / "tree_worker/__main__.py"))
 _AS_OWNER = ("--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--dev-bind", "/", "/", "--")
 _AT_ONCE = 8
 _LINGER_SECONDS = 5
@@ -139,7 +139,7 @@ class Trees:
 
     async def remove(self, tree: Path) -> None:
         """Nothing may be changing the tree."""
-        if await self._threads.run(tree_worker.trim, str(tree)):
+        if await self._threads.run(trim, str(tree)):
             return
         async with self._removing:
             # The files of a subordinate id are closed to the server itself.

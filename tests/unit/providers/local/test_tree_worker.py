@@ -10,8 +10,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sandkeeper_server.providers.local import tree_worker
+from sandkeeper_server.providers import tree_worker
+from sandkeeper_server.providers.tree_worker.trimming import trim
 
+WORKER = Path(tree_worker.__file__).with_name("__main__.py")
 paths = st.lists(st.sampled_from("ab"), min_size=1, max_size=3).map("/".join)
 steps = st.one_of(
     st.builds("mkdir -p {}".format, paths),
@@ -52,7 +54,7 @@ def test_merged_layers_show_the_same_files_over_their_base(changes):
         done = subprocess.run(
             ["unshare", "--mount", "bash", "-c", SCRIPT, "bash", *changes],
             cwd=directory,
-            env=os.environ | {"WORKER": f"{sys.executable} -P {Path(tree_worker.__file__)}"},
+            env=os.environ | {"WORKER": f"{sys.executable} -P {WORKER}"},
             capture_output=True,
             text=True,
         )
@@ -73,10 +75,10 @@ def test_trimming_removes_a_small_tree_and_follows_no_link(tmp_path):
     os.mkfifo(tree / "pipe")
     tree.chmod(0o555)
 
-    assert tree_worker.trim(str(tree))
+    assert trim(str(tree))
 
     assert (tree.exists(), (outside / "kept").exists()) == (False, True)
-    assert tree_worker.trim(str(tree))
+    assert trim(str(tree))
 
 
 @pytest.mark.parametrize(
@@ -85,4 +87,4 @@ def test_trimming_removes_a_small_tree_and_follows_no_link(tmp_path):
 def test_trimming_leaves_a_large_tree_to_a_process(tmp_path, script):
     subprocess.check_call(script, shell=True, cwd=tmp_path)
 
-    assert not tree_worker.trim(str(tmp_path))
+    assert not trim(str(tmp_path))
