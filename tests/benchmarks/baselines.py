@@ -15,15 +15,16 @@ from tests.benchmarks.measuring import timed
 from tests.harness.waiting import wait_for
 
 TOOLS = Path(__file__).parents[2] / ".tools"
+UV = shutil.which("uv") or TOOLS / "uv/bin/uv"
 SWE_REX = "swe-rex==1.4.0"
 _BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp bash -c true"
 
 
 def environment(name, *requirements):
     """A Python environment of their own, which is kept for the next run."""
-    directory, uv = TOOLS / name, shutil.which("uv") or TOOLS / "uv/bin/uv"
-    subprocess.check_call([uv, "venv", "--quiet", "--allow-existing", "--python", sys.executable, directory])
-    subprocess.check_call([uv, "pip", "install", "--quiet", "--python", directory, *requirements])
+    directory = TOOLS / name
+    subprocess.check_call([UV, "venv", "--quiet", "--allow-existing", "--python", sys.executable, directory])
+    subprocess.check_call([UV, "pip", "install", "--quiet", "--python", directory, *requirements])
     return directory
 
 

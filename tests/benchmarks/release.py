@@ -1,10 +1,9 @@
 """The first release, installed from this repository's history, as a baseline."""
 
-import shutil
 import subprocess
 import sys
 
-from tests.benchmarks.baselines import TOOLS
+from tests.benchmarks.baselines import TOOLS, UV
 
 COMMIT = "e48976a"
 _CHECKOUT = TOOLS.parent
@@ -12,7 +11,7 @@ _CHECKOUT = TOOLS.parent
 
 def release_python():
     """The Python of an environment with the release and its own lock. None if this clone lacks the commit."""
-    directory, uv = TOOLS / f"release-{COMMIT}", shutil.which("uv") or TOOLS / "uv/bin/uv"
+    directory = TOOLS / f"release-{COMMIT}"
     archive = subprocess.run(["git", "-C", _CHECKOUT, "archive", COMMIT], capture_output=True)
     if archive.returncode:
         print(f"No release to compare with: this clone lacks {COMMIT}. Try `git fetch --unshallow`.")
@@ -21,7 +20,7 @@ def release_python():
         directory.mkdir(parents=True)
         subprocess.run(["tar", "-x", "-C", directory], input=archive.stdout, check=True)
     options = ("--quiet", "--frozen", "--no-dev", "--compile-bytecode", "--python", sys.executable)
-    subprocess.check_call([uv, "sync", *options], cwd=directory)
+    subprocess.check_call([UV, "sync", *options], cwd=directory)
     return compiled(directory / ".venv/bin/python", directory)
 
 

@@ -29,18 +29,6 @@ DONE = [assistant_message("Done.")]
 
 
 @pytest.fixture
-def labels():
-    return {"test": uuid4().hex}
-
-
-@pytest.fixture
-async def client(labels):
-    async with sandkeeper.AsyncClient() as client:
-        yield client
-        await client.destroy_sandboxes(labels=labels)
-
-
-@pytest.fixture
 def left(client, labels):
     return lambda: client.list_sandboxes(labels=labels)
 

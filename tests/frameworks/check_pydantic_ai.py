@@ -1,5 +1,4 @@
 import asyncio
-from uuid import uuid4
 
 import anyio
 import pytest
@@ -24,18 +23,6 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-@pytest.fixture
-def labels():
-    return {"test": uuid4().hex}
-
-
-@pytest.fixture
-async def client(labels):
-    async with sandkeeper.AsyncClient() as client:
-        yield client
-        await client.destroy_sandboxes(labels=labels)
 
 
 @pytest.fixture

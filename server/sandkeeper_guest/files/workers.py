@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import _signal as signal
 import _socket
-import fcntl
 import os
 import sys
 
@@ -163,16 +162,14 @@ class Worker:
     def _on_exit(self) -> None:
         """One that died at rest, just as its order came, is replaced. Otherwise the socket now ends."""
         sent, self._sent_since_rest = self._sent_since_rest, None
-        if sent is not None and sent == self._unread() and not self._workers.guest.activity.draining:
+        took_nothing = sent is not None and sent == libc.unread_bytes(self._far_end.fileno())
+        if took_nothing and not self._workers.guest.activity.draining:
             try:
                 self._fork()
                 return
             except OSError:
                 pass
         self._far_end.close()
-
-    def _unread(self) -> int:
-        return int.from_bytes(fcntl.ioctl(self._far_end, libc.FIONREAD, bytes(4)), sys.byteorder)
 
     async def _send(self, messages: bytes, descriptor: int | None = None) -> None:
         """To a worker that has gone it sends nothing, and the verdict says why."""

@@ -6,6 +6,7 @@ The server uses this module too. It goes through `_ctypes`, because `ctypes` its
 from __future__ import annotations
 
 import _ctypes
+import fcntl
 import os
 import sys
 
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 CLONE_NEWNS = 0x20000
 CLONE_NEWPID = 0x20000000
-FIONREAD = 0x541B
 PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
@@ -23,6 +23,7 @@ PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
 _MFD_CLOEXEC = 1
+_FIONREAD = 0x541B
 # These numbers are the same on every architecture.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
 
@@ -63,6 +64,11 @@ def write_setting(path: str | os.PathLike[str], value: object) -> None:
         os.write(file, str(value).encode())
     finally:
         os.close(file)
+
+
+def unread_bytes(descriptor: int) -> int:
+    """How much waits in a pipe or a socket."""
+    return int.from_bytes(fcntl.ioctl(descriptor, _FIONREAD, bytes(4)), sys.byteorder)
 
 
 def trim_heap() -> None:

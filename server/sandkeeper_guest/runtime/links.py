@@ -50,10 +50,7 @@ class _Trimmer:
 
     def _trim(self) -> None:
         self._moved = 0
-        try:
-            libc.call("malloc_trim", 0)
-        except OSError:
-            pass  # Only glibc has it.
+        libc.trim_heap()
 
 
 _trimmer = _Trimmer()

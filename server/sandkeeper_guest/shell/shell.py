@@ -8,9 +8,7 @@ it. The shell is then repaired, and ended if that fails, so no script can hang a
 from __future__ import annotations
 
 import _signal as signal
-import fcntl
 import os
-import sys
 
 from sandkeeper_guest.protocol.limits import MAX_SHELL_STATE_BYTES
 from sandkeeper_guest.runtime import libc, loop
@@ -177,8 +175,7 @@ class Shell:
     def _unread(self) -> int:
         if self._control is None:
             return 0
-        in_pipe = int.from_bytes(fcntl.ioctl(self._control, libc.FIONREAD, bytes(4)), sys.byteorder)
-        return in_pipe + len(self._unsent)
+        return libc.unread_bytes(self._control) + len(self._unsent)
 
     def _check_progress(self) -> None:
         self._watchdog = None

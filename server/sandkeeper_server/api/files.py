@@ -67,10 +67,13 @@ class FileServicer:
         self, requests: AsyncIterator[pb.WriteFileRequest], call: Call
     ) -> pb.WriteFileResponse:
         first = await _first(requests, call)
-        if first.HasField("whole"):
-            return pb.WriteFileResponse(file=_file_info(await self._write_whole(first.whole, call)))
-        header = first.header
+        header = first.whole.header if first.HasField("whole") else first.header
         path, mode = _required_path("header.path", header.path), _mode("header.mode", header)
+        if first.HasField("whole"):
+            data = first.whole.data
+            fields.within_limit("whole.data", len(data), MAX_WHOLE_FILE_BYTES)
+            status = await self._with_files(header, call, lambda files: files.write_whole(path, mode, data))
+            return pb.WriteFileResponse(file=_file_info(status))
         with await self._with_files(header, call, lambda files: files.write(path, mode)) as upload:
             return pb.WriteFileResponse(file=_file_info(await _complete(upload, requests, call)))
 
@@ -159,12 +162,6 @@ class FileServicer:
         with await self._with_files(request, call, lambda files: files.pack(path)) as download:
             async for data in download:
                 yield pb.DownloadArchiveResponse(data=data)
-
-    async def _write_whole(self, whole: pb.WholeFile, call: Call) -> FileStatus:
-        header, data = whole.header, whole.data
-        path, mode = _required_path("header.path", header.path), _mode("header.mode", header)
-        fields.within_limit("whole.data", len(data), MAX_WHOLE_FILE_BYTES)
-        return await self._with_files(header, call, lambda files: files.write_whole(path, mode, data))
 
     async def _with_files(self, request: _Addressed, call: Call, work: Callable[[Files], Awaitable[T]]) -> T:
         sandbox_id = fields.sandbox_id(request)

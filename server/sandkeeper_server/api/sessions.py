@@ -101,18 +101,20 @@ class SessionServicer:
             if_instance_id=request.if_instance_id,
         ) as output:
             started = pb.CommandStarted(command_id=command.command_id, instance_id=output.instance_id)
-            last = pb.StreamExecResponse()
+            whole = None
             if may_be_whole and output.has_all_arrived:
-                last.whole.started.CopyFrom(started)
-                last.whole.output.extend([chunk_message(chunk) async for chunk in output])
+                whole = pb.WholeCommand(started=started, output=[chunk_message(c) async for c in output])
             else:
                 yield pb.StreamExecResponse(started=started)
                 async for chunk in output:
                     yield pb.StreamExecResponse(output=chunk_message(chunk))
             result = await output.result()
         metrics.count_command(result.outcome)
-        (last.whole if last.HasField("whole") else last).result.CopyFrom(result_message(vars(result)))
-        yield last
+        if whole is None:
+            yield pb.StreamExecResponse(result=result_message(vars(result)))
+        else:
+            whole.result.CopyFrom(result_message(vars(result)))
+            yield pb.StreamExecResponse(whole=whole)
 
     async def start_command(self, request: pb.StartCommandRequest, call: Call) -> pb.StartCommandResponse:
         command = _interactive_request(request, daemon=request.daemon)

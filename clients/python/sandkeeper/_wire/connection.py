@@ -96,13 +96,18 @@ class Connection:
         """For requests that are not safe to repeat. Only one that was refused unstarted is sent again."""
         return await self.call(rpc, request, Retries(self, patience=0))
 
-    async def _attempt(self, rpc: Unary[Request, Response], request: Request) -> Response:
+    async def _attempt(self, rpc: Unary[Request, Response], request: Request, retries: Retries) -> Response:
+        began = time.monotonic()
         try:
             response = await self.transport.unary(
                 rpc, self._marked(request), self._timeout(deadlines.expiry())
             )
         except grpc.RpcError as failure:
-            raise self._error(failure) from None
+            error = self._error(failure)
+            broke = isinstance(error, errors.ConnectionFailedError | errors.ShuttingDownError)
+            if broke and time.monotonic() - began > _SURELY_CONNECTED_SECONDS:
+                retries.progressed()
+            raise error from None
         self.answered = True
         return response
 
@@ -111,17 +116,7 @@ class Connection:
     ) -> Response:
         """For requests that are safe to repeat."""
         retries = retries or Retries(self)
-
-        async def attempt() -> Response:
-            began = time.monotonic()
-            try:
-                return await self._attempt(rpc, request)
-            except (errors.ConnectionFailedError, errors.ShuttingDownError):
-                if time.monotonic() - began > _SURELY_CONNECTED_SECONDS:
-                    retries.progressed()
-                raise
-
-        return await self.retrying(attempt, retries)
+        return await self.retrying(lambda: self._attempt(rpc, request, retries), retries)
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]], retries: Retries | None = None) -> T:
         retries = retries or Retries(self)
