@@ -22,7 +22,7 @@ endif
 # Without cached bytecode, each start of the server takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run console test test-hosts lint generate generate-python bench soak harnesses frameworks lint-frameworks environment bubblewrap
+.PHONY: help run console test test-hosts lint generate generate-python bench soak fuzz harnesses frameworks lint-frameworks environment bubblewrap
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -68,6 +68,10 @@ bench: environment bubblewrap ## Measure speed and density beside their baseline
 
 soak: environment bubblewrap ## Run the long fault workload and check the three promises
 	$(BIN)/python -m tests.faults $(ARGS)
+
+fuzz: $(UV) bubblewrap ## Fuzz each parser for three minutes, in a sandbox; ARGS="--seconds 60 archives" picks
+	@$(UV) sync --quiet --frozen --inexact --group fuzz
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 harnesses: $(UV) ## Install Harbor and mini-swe-agent for their tests and benchmark (needs Python 3.12)
 	UV_PROJECT_ENVIRONMENT=.venv-harnesses $(UV) sync --quiet --frozen --no-dev --python '$(or $(PYTHON),>=3.12)' \

@@ -1,0 +1,1 @@
+"""One module for each parser, or family of parsers."""
