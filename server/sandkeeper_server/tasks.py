@@ -40,3 +40,14 @@ class OwnedTasks:
             logger.info("%s ended with %s", task.get_name(), error.reason.name)
         elif error is not None:
             logger.error("%s failed", task.get_name(), exc_info=error)
+
+
+async def outlast_cancellation(work: "asyncio.Future[T]") -> None:
+    """For a caller that is being cancelled already, and has no use for the result."""
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError:
+            continue
+    if not work.cancelled():
+        work.exception()

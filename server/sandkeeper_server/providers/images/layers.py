@@ -7,14 +7,18 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+from weakref import WeakValueDictionary
 
 from sandkeeper_server.providers.images.directory import LayerSize, StoreDirectory, try_lock
 from sandkeeper_server.providers.images.manifests import BadImage
 from sandkeeper_server.providers.images.settings import ImageSettings
+from sandkeeper_server.tasks import outlast_cancellation
+
+T = TypeVar("T")
 
 _ENTRY = (
     f"import sys; sys.path += sys.argv[2:]; from {__package__}.worker.main import main; main(sys.argv[1])"
@@ -29,6 +33,14 @@ class Layers:
         self._settings = settings
         self._reserve = reserve
         self._unpacking = asyncio.Semaphore(_AT_ONCE)
+        self._fetching: WeakValueDictionary[tuple[Path, str], asyncio.Lock] = WeakValueDictionary()
+
+    def turn_to_fetch(self, layer: Path, blob: str) -> asyncio.Lock:
+        """Pulls share a download only if `blob`, its registry and digest, is the same for both.
+
+        Any manifest can claim to have a layer, and its registry could then keep the others waiting.
+        """
+        return self._fetching.setdefault((layer, blob), asyncio.Lock())
 
     def require_room(self, size: int) -> None:
         disk = os.statvfs(self._directory.path)
@@ -40,7 +52,7 @@ class Layers:
         *lower, layer = layers
         async with self._unpacking:
             below = await asyncio.to_thread(self._directory.size, lower)
-            draft = await asyncio.to_thread(self._directory.new_draft, layer)
+            draft = await _uninterrupted(lambda: self._directory.new_draft(layer))
             job = {
                 "blob": blob.fileno(),
                 "diff_id": diff_id,
@@ -50,7 +62,7 @@ class Layers:
                 "reserve": self._reserve,
             }
             size = LayerSize(**await self._run(draft, job, [blob.fileno(), lock.fileno()]))
-            await asyncio.to_thread(self._directory.finish_draft, layer, size)
+            await _uninterrupted(lambda: self._directory.finish_draft(layer, size))
 
     async def empty_trash(self) -> None:
         async with locked(self._directory.path / "trash.lock"):
@@ -67,16 +79,16 @@ class Layers:
         job = {"tree": str(tree), "id_map": owner.argument, "many_ids": owner.many, "unpack": unpack}
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_unix_connection(sock=ours)
+        children: list[subprocess.Popen[bytes]] = []
         try:
             with theirs:
-                child = await asyncio.to_thread(_spawn, json.dumps(job), theirs, files)
-            try:
-                output = await reader.read()
-            finally:
-                child.kill()
-                await asyncio.to_thread(child.wait)
+                await _uninterrupted(lambda: children.append(_spawn(json.dumps(job), theirs, files)))
+            output = await reader.read()
         finally:
             writer.close()
+            for child in children:
+                child.kill()
+                await _uninterrupted(child.wait)
         return _result(output)
 
 
@@ -87,6 +99,16 @@ async def locked(path: Path) -> AsyncIterator[IO[bytes]]:
         while not try_lock(lock):  # noqa: ASYNC110
             await asyncio.sleep(_LOCK_POLL_SECONDS)
         yield lock
+
+
+async def _uninterrupted(step: Callable[[], T]) -> T:
+    """Runs it in a thread. A cancellation waits for it, so it outlasts no lock or descriptor that it uses."""
+    result = asyncio.get_running_loop().run_in_executor(None, step)
+    try:
+        return await asyncio.shield(result)
+    except asyncio.CancelledError:
+        await outlast_cancellation(result)
+        raise
 
 
 def _spawn(job: str, link: socket.socket, files: Sequence[int]) -> subprocess.Popen[bytes]:

@@ -70,7 +70,7 @@ async def _manifest_for_this_host(repository: Source, name: str) -> tuple[str, M
     raise BadImage("its indexes are nested too deeply")
 
 
-async def fetch_layers(plan: Plan, repository: Source, layers: Layers, report: Report) -> None:
+async def fetch_layers(plan: Plan, registry: str, repository: Source, layers: Layers, report: Report) -> None:
     """Layers are unpacked in order, each once its digest is checked, while later ones are downloaded."""
     downloads, now = asyncio.Semaphore(_DOWNLOADS_AT_ONCE), asyncio.get_running_loop().time
     paths = plan.image.layers
@@ -85,10 +85,13 @@ async def fetch_layers(plan: Plan, repository: Source, layers: Layers, report: R
                 next_progress = now() + _PROGRESS_SECONDS
                 report(f"{title}: {size / 1e6:.1f} of {blob.size / 1e6:.1f} MB")
 
-        # Another pull that needs this layer waits here, and then finds it.
-        async with locked(paths[index].with_suffix(".lock")) as lock:
-            if await asyncio.to_thread(paths[index].is_dir):
+        async def is_here() -> bool:
+            if found := await asyncio.to_thread(paths[index].is_dir):
                 report(f"{title}: already here")
+            return found
+
+        async with layers.turn_to_fetch(paths[index], f"{registry}@{blob.digest}"):
+            if await is_here():
                 return
             # The file has no name, so a crash leaves nothing of it.
             with await asyncio.to_thread(lambda: tempfile.TemporaryFile(dir=paths[0].parent)) as file:
@@ -97,8 +100,10 @@ async def fetch_layers(plan: Plan, repository: Source, layers: Layers, report: R
                     report(f"{title}: downloading {blob.size / 1e6:.1f} MB")
                     await repository.download(blob, file, progress)
                 await asyncio.gather(*tasks[:index])
-                report(f"{title}: unpacking")
-                await layers.unpack(file, plan.diff_ids[index], paths[: index + 1], lock)
+                async with locked(paths[index].with_suffix(".lock")) as lock:
+                    if not await is_here():
+                        report(f"{title}: unpacking")
+                        await layers.unpack(file, plan.diff_ids[index], paths[: index + 1], lock)
 
     tasks = [asyncio.create_task(fetch(index)) for index in range(len(paths))]
     try:

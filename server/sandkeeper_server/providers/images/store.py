@@ -164,7 +164,7 @@ class ImageStore:
         plan = await pulling.plan(repository, reference.digest or reference.tag, directory.layers, max_bytes)
         lease = await asyncio.to_thread(directory.begin, plan.image)
         try:
-            await pulling.fetch_layers(plan, repository, self._layers, report)
+            await pulling.fetch_layers(plan, reference.registry, repository, self._layers, report)
             await asyncio.to_thread(directory.tag, str(reference), plan.image.digest)
         except BaseException as error:
             lease.close()

@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager, suppress
 
 from sandkeeper_server.providers.local.cgroups import Cgroup
 from sandkeeper_server.providers.local.processes import Process
-from sandkeeper_server.providers.local.threads import Threads, outlast_cancellation
+from sandkeeper_server.providers.local.threads import Threads
+from sandkeeper_server.tasks import outlast_cancellation
 
 # `cat` ends when the server closes its socket, or dies. An instance that has ended has nothing to freeze.
 _PAUSE = """

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
+from sandkeeper_server.tasks import outlast_cancellation
+
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
@@ -26,14 +28,3 @@ class Threads:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
-
-
-async def outlast_cancellation(work: "asyncio.Future[T]") -> None:
-    """For a caller that is being cancelled already, and has no use for the result."""
-    while not work.done():
-        try:
-            await asyncio.wait([work])
-        except asyncio.CancelledError:
-            continue
-    if not work.cancelled():
-        work.exception()

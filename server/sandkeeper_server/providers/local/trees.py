@@ -19,9 +19,9 @@ from pathlib import Path
 from sandkeeper_guest.runtime import libc
 from sandkeeper_server.providers.id_map import IdMap
 from sandkeeper_server.providers.local.processes import Process
-from sandkeeper_server.providers.local.threads import Threads, outlast_cancellation
+from sandkeeper_server.providers.local.threads import Threads
 from sandkeeper_server.providers.tree_worker.trimming import trim
-from sandkeeper_server.tasks import OwnedTasks
+from sandkeeper_server.tasks import OwnedTasks, outlast_cancellation
 
 _WORKER = (sys.executable, "-P", str(Path(__file__).parents[1] / "tree_worker/__main__.py"))
 _AS_OWNER = ("--unshare-user", "--uid", "0", "--gid", "0", "--cap-add", "ALL", "--dev-bind", "/", "/", "--")
