@@ -20,7 +20,7 @@ async def credentials(reference: str) -> dict[str, str] | None:
     registry = registry_name(qualified(reference))
     path = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")
     try:
-        config = json.loads(await asyncio.to_thread(path.read_bytes))
+        config = json.loads((await asyncio.to_thread(path.read_bytes)).strip() or b"{}")
         if helper := _entry(config.get("credHelpers"), registry) or config.get("credsStore"):
             return await _ask_helper(helper, _DOCKER_HUB_LOGIN if registry == DOCKER_HUB else registry)
         login = _entry(config.get("auths"), registry) or {}
@@ -31,7 +31,7 @@ async def credentials(reference: str) -> dict[str, str] | None:
             return {"username": username, "password": password}
     except FileNotFoundError:
         pass
-    except (OSError, ValueError, AttributeError, KeyError) as error:
+    except (OSError, ValueError, AttributeError, KeyError, TypeError) as error:
         message = f"cannot read the registry credentials in {path} ({type(error).__name__}); mend the file"
         raise ProviderError(Reason.PROVIDER_FAILED, message) from None
     return None

@@ -51,6 +51,11 @@ async def test_a_credential_helper_is_asked_for_its_registry(configure, tmp_path
     assert await logins.credentials("two.test/a") is None
 
 
+async def test_an_empty_file_has_no_logins(configure, tmp_path):
+    (tmp_path / "config.json").write_text("\n")
+    assert await logins.credentials("debian") is None
+
+
 async def test_a_broken_file_is_named_but_not_quoted(configure):
     configure(auths=["hunter2"])
     with pytest.raises(ProviderError, match=r"config\.json") as caught:
