@@ -223,6 +223,15 @@ class Api:
         try:
             yield
         except (aiohttp.ClientError, OSError, json.JSONDecodeError) as error:
-            cause = printable(str(error) or type(error).__name__, _MESSAGE_BYTES)
+            cause = printable(_cause(error), _MESSAGE_BYTES)
             message = f"the Kubernetes API server at {self.url} cannot be reached: {cause}"
             raise ProviderError(Reason.PROVIDER_UNAVAILABLE, message) from None
+
+
+def _cause(error: Exception) -> str:
+    """Callers see it, and the text of these two errors can have the proxy's URL, with its password."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return f"status {error.status}, {error.message}"
+    if isinstance(error, aiohttp.InvalidURL):
+        return "its address, or that of the kubeconfig's proxy-url, is malformed"
+    return str(error) or type(error).__name__
