@@ -40,6 +40,11 @@ class Names:
     def snapshot(self, snapshot_uid: str) -> str:
         return f"{self.prefix}-snapshot:{snapshot_uid}"
 
+    def snapshot_uid(self, tag: str) -> str | None:
+        """Podman puts a registry in front."""
+        match = re.fullmatch(rf"(?:.*/)?{self.prefix}-snapshot:([0-9a-f]{{32}})", tag)
+        return match[1] if match else None
+
     def flattened(self, image_id: str) -> str:
         return f"{self.prefix}-flat:{image_id.removeprefix('sha256:')}"
 

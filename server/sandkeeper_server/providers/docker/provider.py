@@ -134,7 +134,7 @@ class DockerProvider(SandboxProvider):
 
     async def list(self, deadline: Deadline) -> Sequence[InstanceInfo]:
         async with _calling("health", deadline):
-            running = await self._find()
+            running = await self._list()
         if running:
             self._guard_disks()
         return [InstanceInfo(instance, running=True) for instance in running]
@@ -165,7 +165,11 @@ class DockerProvider(SandboxProvider):
 
     async def list_kept_files(self, deadline: Deadline) -> KeptFiles:
         async with _calling("health", deadline):
-            return KeptFiles(volume_uids=await self._volumes.uids())
+            return KeptFiles(
+                volume_uids=await self._volumes.uids(),
+                snapshots=await self._snapshots.references(),
+                sandbox_uids={each.sandbox_uid for each in await self._list(status=["created", "exited"])},
+            )
 
     async def usage(self, instance: Instance, deadline: Deadline) -> Usage:
         async with _calling("health", deadline):
@@ -301,11 +305,15 @@ class DockerProvider(SandboxProvider):
         self._sockets.remove(sandbox_uid)
         await self._snapshots.reclaim()
 
-    async def _find(self, sandbox_uid: str | None = None) -> Sequence[Instance]:
-        """The latest instance of one sandbox, running or not; or the running instances of all."""
-        labels = [self._names.label_filter, *([f"{SANDBOX_LABEL}={sandbox_uid}"] if sandbox_uid else [])]
+    async def _find(self, sandbox_uid: str) -> Sequence[Instance]:
+        """The sandbox's latest instance, running or not."""
+        return await self._list(label=[f"{SANDBOX_LABEL}={sandbox_uid}"])
+
+    async def _list(self, **filters: Sequence[str]) -> Sequence[Instance]:
+        """This deployment's containers that pass the engine's filters. With none, those that run."""
+        labels = [self._names.label_filter, *filters.get("label", ())]
         found = await self._engine.client.containers.list(
-            all=sandbox_uid is not None, filters=json.dumps({"label": labels})
+            all=bool(filters), filters=json.dumps(filters | {"label": labels})
         )
         return [
             instance for each in found for name in each["Names"] if (instance := self._names.instance(name))

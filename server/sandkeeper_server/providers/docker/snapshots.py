@@ -40,6 +40,12 @@ class Snapshots:
         layers: Any = await self._engine.client.images.history(reference)
         return max(1, int(layers[0]["Size"]))
 
+    async def references(self) -> dict[str, str]:
+        """By uid, those that have not been deleted."""
+        images = await self._engine.client.images.list(filters={"label": [self._names.label_filter]})
+        uids = (self._names.snapshot_uid(tag) for image in images for tag in image["RepoTags"] or ())
+        return {uid: self._names.snapshot(uid) for uid in uids if uid}
+
     async def delete(self, snapshot_uid: str) -> None:
         await self._settled(snapshot_uid)
         with tolerating(NOT_FOUND):
