@@ -3,9 +3,13 @@
 import asyncio
 import json
 import secrets
+import signal
+import sys
 import tempfile
+from collections.abc import Coroutine
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
@@ -41,7 +45,7 @@ def report(settings: Settings, *, as_json: bool) -> int:
         checks = [
             check
             for name in provider_plugins()
-            for check in asyncio.run(_check_provider(name, settings, Path(directory)))
+            for check in _run_until_terminated(_check_provider(name, settings, Path(directory)))
         ]
     if as_json:
         print(json.dumps([asdict(check) for check in checks]))
@@ -56,6 +60,18 @@ def report(settings: Settings, *, as_json: bool) -> int:
         if any(check.ok and check.name == f"{settings.default_provider} provider" for check in checks)
         else 1
     )
+
+
+def _run_until_terminated(checking: Coroutine[Any, Any, list[Check]]) -> list[Check]:
+    """SIGTERM unwinds it as Ctrl-C does. No server would ever remove what its own deployment left."""
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(checking)
+        loop.add_signal_handler(signal.SIGTERM, task.cancel)
+        try:
+            return runner.run(asyncio.wait_for(task, None))
+        except asyncio.CancelledError:
+            sys.exit(128 + signal.SIGTERM)
 
 
 async def _check_provider(name: str, settings: Settings, directory: Path) -> list[Check]:
