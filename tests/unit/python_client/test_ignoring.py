@@ -1,3 +1,4 @@
+import re
 import subprocess
 from fnmatch import fnmatch
 
@@ -94,6 +95,26 @@ def paths_of(alphabet):
 def test_stars_match_within_one_name_however_many_there_are(globs, names):
     rule = Exclusions.from_dockerignore("/".join(globs)).deciding_rule("/".join(names), False, NO_RULE)
     assert (rule != NO_RULE) == (len(globs) == len(names) and all(map(fnmatch, names, globs)))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path"),
+    [("*" * 78, "a" * 60), ("**a" * 20, "a" * 200), ("**/a/" * 20 + "*", "a/" * 99 + "a")],
+)
+def test_many_double_stars_do_not_take_for_ever(pattern, path):
+    rules = Exclusions.from_dockerignore(pattern + "b")
+    assert rules.deciding_rule(path, False, NO_RULE) == NO_RULE
+    assert rules.deciding_rule(path + "b", False, NO_RULE) == 0
+
+
+@given(st.lists(st.sampled_from(["**/a", "**a", "*b", "?", "/a"]), max_size=6), st.text("ab/", max_size=12))
+@example(["**/a", "*b", "**a", "**/a"], "b/abb/a/b/a")
+@example(["**/a", "*b", "**a", "**/a"], "a/ba/a")
+def test_a_pattern_means_the_same_however_many_double_stars_it_has(pieces, path):
+    meanings = {"**/a": "(.*/)?a", "**a": ".*a", "*b": "[^/]*b", "?": "[^/]", "/a": "/a"}
+    expected = re.fullmatch("".join(map(meanings.get, pieces)), path)
+    rule = Exclusions.from_dockerignore("x" + "".join(pieces)).deciding_rule("x" + path, False, NO_RULE)
+    assert (rule != NO_RULE) == bool(expected)
 
 
 @pytest.mark.parametrize("pattern", ["a[", "[z-a]", "!"])

@@ -7,8 +7,9 @@ directory that it leaves out.
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Self
 
@@ -18,12 +19,14 @@ _SYMBOL = re.compile(r"\*\*/?|\[\^?(?:\\.|[^\]\\])+\]|\\.|.", re.DOTALL)
 _LINE_END = re.compile(r"(?<!\\) *\r?$|\r$")
 _STARS_IN_A_NAME = re.compile(r"(?<=[^/\\*])\*\*+|(?<!\\)\*\*+(?=[^/*])")
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+_MAX_BACKTRACKING_STARS = 3
+"""Each one multiplies a regular expression's worst time by the length of the path."""
 
 
 @dataclass(frozen=True)
 class _Rule:
     glob: str
-    expression: re.Pattern[str]
+    matches: Callable[[str], object]
     includes: bool
     only_directories: bool
 
@@ -56,7 +59,7 @@ class Exclusions:
             inherited = NO_RULE
         for place in range(len(self._rules) - 1, inherited, -1):
             rule = self._rules[place]
-            if (is_directory or not rule.only_directories) and rule.expression.fullmatch(path):
+            if (is_directory or not rule.only_directories) and rule.matches(path):
                 return place
         return inherited
 
@@ -86,21 +89,40 @@ def _rule(written: str, *, from_root: bool) -> _Rule:
         # To Git, but not to Docker, `[!a]` means `[^a]`.
         symbols = [re.sub(r"^\[!", "[^", symbol) for symbol in symbols]
     try:
-        expression = re.compile(_joined(symbols), re.DOTALL)
+        matches = _matcher(symbols)
     except re.error as error:
         raise ValueError(f"the pattern {written!r} is malformed: {error.msg}") from None
-    return _Rule(glob, expression, written.startswith("!"), not from_root and pattern.endswith("/"))
+    return _Rule(glob, matches, written.startswith("!"), not from_root and pattern.endswith("/"))
 
 
-def _joined(symbols: list[str]) -> str:
+def _matcher(symbols: list[str]) -> Callable[[str], object]:
     """Between two stars the earliest match is as good as any, so atomic groups rule out backtracking."""
     stars = [place for place, symbol in enumerate(symbols) if symbol.startswith("*")]
     parts = [_expression(symbol) for symbol in symbols]
-    for first, second in pairwise(stars):
-        if symbols[first] == symbols[second] == "*":
-            parts[first] = "(?>[^/]*?"
-            parts[second - 1] += ")"
-    return "".join(parts)
+    atomic = [
+        (first, second) for first, second in pairwise(stars) if symbols[first] == symbols[second] == "*"
+    ]
+    if len(stars) - len(atomic) > _MAX_BACKTRACKING_STARS:
+        steps = [(symbol, re.compile(part, re.DOTALL)) for symbol, part in zip(symbols, parts, strict=True)]
+        return partial(_matches_in_steps, steps)
+    for first, second in atomic:
+        parts[first] = "(?>[^/]*?"
+        parts[second - 1] += ")"
+    return re.compile("".join(parts), re.DOTALL).fullmatch
+
+
+def _matches_in_steps(steps: list[tuple[str, re.Pattern[str]]], path: str) -> bool:
+    """Slower than an expression on most paths, but it never goes back: it keeps every place that it can be."""
+    places = {0}
+    for symbol, expression in steps:
+        if not symbol.startswith("*"):
+            places = {place + 1 for place in places if expression.match(path, place)}
+        elif places:
+            for place in range(min(places), len(path)):
+                at_slash = path[place] == "/"
+                if {"**": True, "**/": at_slash, "*": place in places and not at_slash}[symbol]:
+                    places.add(place + 1)
+    return len(path) in places
 
 
 def _expression(symbol: str) -> str:
