@@ -30,7 +30,7 @@ def fuzz(client, target, seconds, results):
     """Leaves the fuzzer's log and its findings in `results`. Returns its row of the table."""
     # The unpacker of an image's layers has to be root, to confine itself.
     with client.sandbox(provider="local", user="root", mounts=mounts(), **LIMITS) as box:
-        script = f'mkdir {RESULTS} && "$@" >{RESULTS}/log 2>&1'
+        script = f'mkdir {RESULTS} && TMPDIR=/dev/shm "$@" >{RESULTS}/log 2>&1'
         engine = [sys.executable, "-m", "tests.fuzz.engine", target, str(seconds), RESULTS]
         ended = box.exec(
             ["sh", "-c", script, "sh", *engine], cwd=str(CHECKOUT), timeout=seconds + GRACE_SECONDS

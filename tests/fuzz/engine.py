@@ -6,12 +6,15 @@ fault does not hide those behind it.
 
 import json
 import os
+import random
+import re
 import resource
 import signal
 import sys
 import tempfile
 import time
 import traceback
+from functools import partial
 from pathlib import Path
 
 import atheris
@@ -25,6 +28,7 @@ MAX_GROWTH_BYTES = 64 << 20
 # Below the sandbox's limit, so that a huge allocation is a MemoryError with a traceback.
 MAX_DATA_BYTES = 768 << 20
 INSTRUMENTED = ["sandkeeper", "sandkeeper_server", "sandkeeper_guest", "tarfile"]
+_WORD_BREAK = re.compile(rb'([ \n,:="|{}]+)')
 
 
 class OutOfProportion(BaseException):
@@ -79,6 +83,20 @@ class Run:
         os._exit(0)  # libFuzzer never returns, and takes SystemExit for a crash.
 
 
+def _mutate(tokens, data, max_size, seed):
+    """libFuzzer changes bytes. Half of the time this changes a whole word or line, which most inputs survive."""
+    chance = random.Random(seed)
+    if chance.random() < 0.5:
+        return atheris.Mutate(data, max_size)
+    if chance.random() < 0.7:
+        parts = _WORD_BREAK.split(data)
+        parts[chance.randrange(0, len(parts), 2)] = chance.choice(chance.choice((tokens, parts[::2])))
+    else:
+        parts = data.splitlines(keepends=True) or [b""]
+        parts.insert(chance.randrange(len(parts) + 1), chance.choice(parts) * chance.choice((1, 1, 2, 30)))
+    return b"".join(parts)[:max_size]
+
+
 def _peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
@@ -99,8 +117,9 @@ def main(name, seconds, results):
     signal.signal(signal.SIGPROF, _too_slow)
     options = [f"-dict={dictionary}", f"-max_len={MAX_INPUT_BYTES}", f"-artifact_prefix={results}/"]
     atheris.Setup(
-        [sys.argv[0], str(corpus), "-timeout=30", *options],
+        [sys.argv[0], str(corpus), "-timeout=60", "-len_control=0", *options],
         Run(target.check, int(seconds), Path(results)).try_input,
+        custom_mutator=partial(_mutate, target.TOKENS),
     )
     atheris.Fuzz()
 

@@ -13,12 +13,13 @@ SEEDS = [
     b"5 d - 755\n0 d/a hello 644\n2 l d\n1 h d/a\n0 ./d/e/f x 4755\n6 pipe",
     b"x p path=long/name,mtime=1.5,uid=7,size=1,SCHILY.xattr.user.a=b\n0 short x\nL n d/other\n0 o x",
     b"g p comment=hi\n2 up ../outside\n2 far @\n0 up x\n0 far x\nK n d/target\n2 l t\n5 d - 500\n0 d/a x",
+    b"0 first x 644 1 1\nx p size=1,mtime=2 644\n0 second x 644 1 1\nL n third 644 5\n0 t x",
     b"0 a 1\n0 a 2\n1 b a\n2 c a\n1 e c",
 ]
 TOKENS = [
     *(b"../", b"/", b"@", b"outside", b"/kept", b"\n0 ", b"\n1 ", b"\n2 ", b"\n5 ", b"\nx p ", b"\nS "),
     *(b"path=", b"linkpath=", b"size=", b"mtime=", b"uid=", b"hdrcharset=BINARY", b"nan", b"inf", b"1e99"),
-    *(b"-1", b"-512", b"-1024", b"-1536", b"99999999999", b"\xff" * 12, b"\x80" + b"\x7f" * 11),
+    *(b"-1", b"-1000", b"77777777777", b"-1536", b"99999999999", b"\xff" * 12, b"\x80" + b"\x7f" * 11),
     *(b"GNU.sparse.map=0;1", b"GNU.sparse.size=", b"GNU.sparse.realsize=", b"GNU.sparse.name="),
     b"GNU.sparse.major=1,GNU.sparse.minor=0",
 ]
