@@ -84,7 +84,7 @@ class Run:
 
 
 def _mutate(tokens, data, max_size, seed):
-    """libFuzzer changes bytes. Half of the time this changes a whole word or line, which most inputs survive."""
+    """libFuzzer changes bytes. Half of the time this changes a whole word or line instead."""
     chance = random.Random(seed)
     if chance.random() < 0.5:
         return atheris.Mutate(data, max_size)

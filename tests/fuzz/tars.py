@@ -12,7 +12,7 @@ _WITHOUT_CONTENT = (b"1", b"2", b"3", b"4", b"5", b"6")
 SEEDS = [
     b"5 d - 755\n0 d/a hello 644\n2 l d\n1 h d/a\n0 ./d/e/f x 4755\n6 pipe",
     b"x p path=long/name,mtime=1.5,uid=7,size=1,SCHILY.xattr.user.a=b\n0 short x\nL n d/other\n0 o x",
-    b"g p comment=hi\n2 up ../outside\n2 far @\n0 up x\n0 far x\nK n d/target\n2 l t\n5 d - 500\n0 d/a x",
+    b"2 up ../outside\n2 far @\n0 up x\n0 far x\nK n d/target\n2 l t\n5 d - 500\n0 d/a x",
     b"0 first x 644 1 1\nx p size=1,mtime=2 644\n0 second x 644 1 1\nL n third 644 5\n0 t x",
     b"0 a 1\n0 a 2\n1 b a\n2 c a\n1 e c",
 ]

@@ -17,6 +17,7 @@ from tests.fuzz.destinations import destination
 
 # The first byte picks the reader.
 SEEDS = [reader + seed for reader in (b"0", b"1", b"2") for seed in tars.SEEDS]
+SEEDS += [b"0g p comment=hi\n0 a x", b"3g p comment=hi\n0 a x"]
 SEEDS += [b"0x p GNU.sparse.map=4;1,GNU.sparse.size=9\n0 sparse x"]
 SEEDS += [b"3" + tars.SEEDS[1], b"3" + tars.SEEDS[3], b"35 d - 755\n0 d/a x\n2 l d\n1 h d/a"]
 TOKENS = tars.TOKENS

@@ -6,6 +6,8 @@ import os
 import stat
 import threading
 from contextlib import contextmanager
+from functools import partial
+from unittest import mock
 
 import zstandard
 
@@ -39,7 +41,7 @@ def check(data):
             before = fingerprint(*shared)
             accepted = _unpack(archive, compress, layer, lower)
             assert fingerprint(*shared) == before, "a lower layer, which other images share, has changed"
-            _check_harmless(_paths(layer))
+            _check_attributes(_paths(layer))
             if not accepted:
                 return False
             lower.append(os.open(layer, os.O_PATH))
@@ -50,12 +52,14 @@ def _unpack(archive, compress, layer, lower):
     blob = os.memfd_create("layer")
     os.write(blob, compress(archive))
     threads = set(threading.enumerate())
-    stream = LayerStream(blob, f"sha256:{hashlib.sha256(archive).hexdigest()}", MAX_BYTES)
+    # `destination` closes the blob. If the garbage collector did too, it would close another's descriptor.
+    with mock.patch.object(os, "fdopen", partial(os.fdopen, closefd=False)):
+        stream = LayerStream(blob, f"sha256:{hashlib.sha256(archive).hexdigest()}", MAX_BYTES)
     try:
-        with _confined(layer):
+        with mock.patch.object(os, "mknod", _whiteout), _confined(layer):
             Unpacker(LowerLayers(lower), Allowance(MAX_BYTES, MAX_ENTRIES, 0), many_ids=True).unpack(stream)
         stream.verify()
-    except MemoryError:
+    except (MemoryError, AssertionError):
         raise
     except Exception as error:
         # The worker refuses the image for any other error. For these it blames the host.
@@ -64,8 +68,14 @@ def _unpack(archive, compress, layer, lower):
         return False
     finally:
         for inflater in set(threading.enumerate()) - threads:
-            inflater.join()  # It closes the blob.
+            inflater.join()
     return True
+
+
+def _whiteout(path, mode, device):
+    """A sandbox may make no device, not even this one. So a layer above sees a FIFO in its place."""
+    assert (mode, device) == (stat.S_IFCHR, 0)
+    os.mkfifo(path)
 
 
 @contextmanager
@@ -86,9 +96,6 @@ def _paths(layer):
     return [layer, *(os.path.join(top, name) for top, dirs, files in os.walk(layer) for name in dirs + files)]
 
 
-def _check_harmless(paths):
+def _check_attributes(paths):
     for path in paths:
-        status = os.lstat(path)
-        assert not stat.S_ISBLK(status.st_mode)
-        assert status.st_rdev == 0, "the only device that a layer may hold is a whiteout"
         assert not any(".overlay." in name[:16] for name in os.listxattr(path, follow_symlinks=False))
