@@ -46,6 +46,31 @@ def _write(archive, entries):
             tar.addfile(member, io.BytesIO(data))
 
 
+def _header(name, kind=tarfile.REGTYPE, data=b"", **attributes):
+    """Unlike `layer`, it does not mind a size that is not the data's."""
+    return entry(name, kind, data, **attributes)[0].tobuf(tarfile.GNU_FORMAT) + data + bytes(-len(data) % 512)
+
+
+def _extended(records, kind=tarfile.XHDTYPE):
+    return _header("extension", kind, records)
+
+
+COSTLY_TARS = {
+    name: _header("first", data=b"x") + headers + _header("last") + bytes(1024)
+    for name, headers in {
+        "a negative size": _header("back", size=-512),
+        "a negative size in an extension": _extended(b"14 size=-1536\n"),
+        "a size past any file's end": _header("far", b"Z", size=2**62),
+        "a huge extension": _header("extension", tarfile.XHDTYPE, size=2**40),
+        "extensions without end": _extended(b"6 a=b\n") * 2000,
+        "an extension of digits": _extended(b"1" * 15_000),
+        "records that overlap": _extended(b"2 " * 7000 + b"="),
+        "many global records": _extended(b"".join(b"10 k%03d=v\n" % n for n in range(999)), tarfile.XGLTYPE),
+    }.items()
+}
+"""Left to itself, `tarfile` loops on these, runs out of memory or stack, or takes quadratic time."""
+
+
 def mounted(image, owner, options="ro"):
     """The `listing` of the image's overlay, with ids as a sandbox sees them. It needs root."""
     lower = ":".join(each.name for each in reversed(image.layers))

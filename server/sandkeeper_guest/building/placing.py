@@ -13,6 +13,7 @@ from typing import IO
 
 from sandkeeper_guest.building.sources import parts_of
 from sandkeeper_guest.files.failures import FileFailure
+from sandkeeper_guest.files.tar_headers import BoundedEntry
 from sandkeeper_guest.frames import CHUNK_BYTES
 from sandkeeper_guest.protocol.building import Place
 from sandkeeper_guest.runtime import users
@@ -85,7 +86,7 @@ def _unpack(file: IO[bytes], destination: str, owner: Owner | None) -> bool:
 
     file.seek(0)
     try:
-        archive = tarfile.open(fileobj=file, encoding="utf-8")  # noqa: SIM115
+        archive = tarfile.open(fileobj=file, tarinfo=BoundedEntry, encoding="utf-8")  # noqa: SIM115
     except (tarfile.TarError, EOFError):
         return False
     with archive:

@@ -14,18 +14,11 @@ from sandkeeper_guest.files.drafts import SPARE_DIRECTORY, Draft, replace, write
 from sandkeeper_guest.files.failures import FileFailure
 from sandkeeper_guest.files.packing import Member
 from sandkeeper_guest.files.reading import location
+from sandkeeper_guest.files.tar_headers import StrictEntry, sparse_parts
 from sandkeeper_guest.files.trees import Closing, make_directories, nearest_existing, open_directory
 from sandkeeper_guest.frames import CHUNK_BYTES
 
-_MAX_HEADER_BYTES = 1024 * 1024
 _MAX_DEPTH = 2048
-_HEADER_EXTENSIONS = (
-    tarfile.XHDTYPE,
-    tarfile.XGLTYPE,
-    tarfile.SOLARIS_XHDTYPE,
-    tarfile.GNUTYPE_LONGNAME,
-    tarfile.GNUTYPE_LONGLINK,
-)
 _Parts = tuple[str, ...]
 
 
@@ -54,24 +47,6 @@ def unpack(target: str, data: Iterable[bytes]) -> int:
     return count
 
 
-class StrictEntry(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the end, and reads a long one into memory."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> "StrictEntry":
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
-                raise
-            raise tarfile.ReadError(f"{error} at byte {archive.offset}") from None
-
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        if self.size < 0 or (self.type in _HEADER_EXTENSIONS and self.size > _MAX_HEADER_BYTES):
-            raise tarfile.ReadError(f"a header of {self.size} bytes at byte {archive.offset}")
-        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
-
-
 def _members(descriptor: int) -> Iterator[Member]:
     os.lseek(descriptor, 0, os.SEEK_SET)
     try:
@@ -89,12 +64,32 @@ def _members(descriptor: int) -> Iterator[Member]:
 
 
 def _content(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Iterator[bytes]:
+    """Without a sparse file's holes. No chunk spans two of its parts."""
+    parts = sparse_parts(entry)
     try:
-        content = archive.extractfile(entry)
-        while content and (chunk := content.read(CHUNK_BYTES)):
-            yield chunk
+        archive.fileobj.seek(entry.offset_data)
+        for _, size in [(0, entry.size)] if parts is None else parts:
+            while size:
+                if not (chunk := archive.fileobj.read(min(size, CHUNK_BYTES))):
+                    raise tarfile.ReadError("it ends within a file")
+                size -= len(chunk)
+                yield chunk
     except Exception as error:
         raise _malformed(error) from None
+
+
+def _write(file: int, entry: tarfile.TarInfo, content: Iterable[bytes]) -> None:
+    chunks = iter(content)
+    if (parts := sparse_parts(entry)) is None:
+        for chunk in chunks:
+            write_all(file, chunk)
+        return
+    os.ftruncate(file, entry.size)
+    for offset, size in parts:
+        os.lseek(file, offset, os.SEEK_SET)
+        while size:
+            write_all(file, chunk := next(chunks))
+            size -= len(chunk)
 
 
 def _malformed(error: Exception) -> FileFailure:
@@ -179,8 +174,7 @@ class Extraction:
         mode, times = entry.mode & 0o777, (entry.mtime, entry.mtime)
         if entry.isreg():
             with Draft(directory, 0o600) as draft:
-                for chunk in content:
-                    write_all(draft.descriptor, chunk)
+                _write(draft.descriptor, entry, content)
                 os.fchmod(draft.descriptor, mode)
                 os.utime(draft.descriptor, times)
                 draft.publish(directory, name)

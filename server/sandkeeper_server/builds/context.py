@@ -16,7 +16,7 @@ from typing import IO, Self
 from sandkeeper_guest.building import sources
 from sandkeeper_guest.building.exporting import framed
 from sandkeeper_guest.files.failures import FileFailure
-from sandkeeper_guest.files.unpacking import StrictEntry
+from sandkeeper_guest.files.tar_headers import StrictEntry
 from sandkeeper_server.builds.dockerfile import Copy, DockerfileError
 from sandkeeper_server.errors import InvalidArgument, Reason, SandkeeperError, printable
 

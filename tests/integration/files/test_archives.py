@@ -2,7 +2,10 @@ import io
 import random
 import tarfile
 
+import pytest
+
 from tests.harness.files import Files, directory, entry, hard_link, symlink, tar
+from tests.harness.layers import COSTLY_TARS
 from tests.harness.server import fails_with
 
 DESCRIBE = (
@@ -88,12 +91,21 @@ def test_a_malformed_or_unfinished_upload_changes_nothing(files):
         tar(first, entry("d/" * 2048 + "second")),
         tar(first, entry("second", pax_headers={"comment": "x" * (2 << 20)})),
         tar(first, entry("second", pax_headers={"mtime": "nan"})),
+        *COSTLY_TARS.values(),
     ]:
         with fails_with("INVALID_ARCHIVE"):
             files.upload("to", broken)
     with fails_with("INVALID_ARGUMENT"):
         files.upload("to", whole, commit=False)
     assert files.names() == []
+
+
+@pytest.mark.parametrize("form", ["gnu", "posix"])
+def test_a_sparse_file_keeps_its_holes(box, files, form):
+    box.output("printf a >holes; truncate -s 8M holes; printf b >>holes; truncate -s 16M holes")
+    box.output(f"tar --sparse --format={form} -cf holes.tar holes")
+    files.upload("to", files.read("holes.tar"))
+    assert int(box.output("cmp holes to/holes && du -k to/holes").split()[0]) < 1024
 
 
 def test_a_file_never_replaces_a_directory_or_the_reverse(files):

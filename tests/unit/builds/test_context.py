@@ -14,6 +14,7 @@ from sandkeeper_server.builds.contexts import Contexts
 from sandkeeper_server.builds.settings import BuildSettings
 from sandkeeper_server.errors import SandkeeperError
 from sandkeeper_server.tasks import OwnedTasks
+from tests.harness.layers import COSTLY_TARS
 from tests.harness.refusals import refused
 
 
@@ -136,3 +137,9 @@ async def test_contexts_are_named_by_content_kept_apart_by_tenant_and_bounded(tm
     await tasks.close()
     await contexts.close()
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", COSTLY_TARS)
+def test_headers_that_would_cost_without_bound_are_refused(read, name):
+    with pytest.raises(SandkeeperError, match="the context is refused"):
+        read(COSTLY_TARS[name])

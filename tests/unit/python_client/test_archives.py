@@ -13,6 +13,7 @@ from sandkeeper.archives.packing import pack
 from sandkeeper.archives.staging import StagedFile
 from sandkeeper.archives.unpacking import unpack
 from sandkeeper.errors import InvalidArchiveError
+from tests.harness.layers import COSTLY_TARS
 
 
 def archive(*members):
@@ -83,6 +84,13 @@ def test_no_archive_changes_anything_outside_its_target(members, planted):
 def test_an_entry_below_a_symlink_is_refused_by_name(tmp_path):
     with pytest.raises(InvalidArchiveError, match="link/file"):
         unpack(archive(("link", tarfile.SYMTYPE, "."), ("link/file", tarfile.REGTYPE, "")), tmp_path)
+
+
+@pytest.mark.parametrize("name", COSTLY_TARS)
+def test_headers_that_would_cost_without_bound_are_refused(tmp_path, name):
+    (tmp_path / "download").write_bytes(COSTLY_TARS[name])
+    with (tmp_path / "download").open("rb") as file, pytest.raises(InvalidArchiveError, match="malformed"):
+        unpack(file, tmp_path)
 
 
 def test_set_id_bits_and_devices_are_dropped(tmp_path):

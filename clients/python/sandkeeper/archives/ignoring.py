@@ -112,7 +112,7 @@ def _matcher(symbols: list[str]) -> Callable[[str], object]:
 
 
 def _matches_in_steps(steps: list[tuple[str, re.Pattern[str]]], path: str) -> bool:
-    """Slower than an expression on most paths, but it never goes back: it keeps every place that it can be."""
+    """Slower than an expression on most paths, but it never goes back: it tries all ways at once."""
     places = {0}
     for symbol, expression in steps:
         if not symbol.startswith("*"):

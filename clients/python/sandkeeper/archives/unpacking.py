@@ -7,6 +7,7 @@ walked from the target one directory descriptor at a time, and what is in a memb
 
 import errno
 import os
+import re
 import shutil
 import stat
 import tarfile
@@ -18,19 +19,56 @@ from typing import IO
 from sandkeeper.errors import InvalidArchiveError
 
 _MAX_PATH_LENGTH = 4096
+_MAX_EXTENSION_BYTES = 16 << 10
+"""A guest puts no more than a path and a link's target in an extended header."""
+_PAX_TYPES = (tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE)
+_EXTENSIONS = (*_PAX_TYPES, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
+_RECORD_START = re.compile(rb"(\d+) [^=]+=")
+_LONG_NUMBER = re.compile(rb"(?<!\d)\d{256}")  # A file's name can be 255 digits.
 
 
 def unpack(archive: IO[bytes], target: Path) -> None:
     """Owners, set-id bits, devices and FIFOs are dropped, and the umask applies."""
     root = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
+    start, end = archive.tell(), archive.seek(0, os.SEEK_END)
+    archive.seek(start)
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
+        with tarfile.open(fileobj=archive, mode="r:", tarinfo=_Member) as tar:
             for member in tar:
+                if member.size < 0 or not member.offset_data <= tar.offset <= end:
+                    raise tarfile.ReadError(f"the entry {member.name[:200]!r} has an impossible size")
                 _unpack_member(tar, member, root)
-    except (tarfile.TarError, ValueError, OverflowError) as error:
+    except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
         raise InvalidArchiveError(f"the sandbox sent a malformed archive: {error}") from None
     finally:
         os.close(root)
+
+
+class _Member(tarfile.TarInfo):
+    """`tarfile` reads a header of any length into memory, and can take quadratic time to parse it."""
+
+    def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
+        if self.type == tarfile.XGLTYPE:
+            raise tarfile.ReadError("it has a global header")
+        if self.type in _EXTENSIONS:
+            start = tar.fileobj.tell()
+            if not 0 <= self.size <= _MAX_EXTENSION_BYTES or not self._is_sound(tar):
+                raise tarfile.ReadError(f"it has an impossible header at byte {self.offset}")
+            tar.fileobj.seek(start)
+        return super()._proc_member(tar)  # type: ignore[misc, no-any-return]
+
+    def _is_sound(self, tar: tarfile.TarFile) -> bool:
+        """No long number, and no record that overlaps the next. `tarfile` parses the padding too."""
+        if self.type not in _PAX_TYPES:
+            return True
+        records, position = tar.fileobj.read(self.size + -self.size % tarfile.BLOCKSIZE), 0
+        if _LONG_NUMBER.search(records):
+            return False
+        while start := _RECORD_START.match(records, position):
+            position += int(start[1])
+            if position <= start.end():
+                return False
+        return True
 
 
 def _unpack_member(tar: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> None:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, cast
 
+from sandkeeper_guest.files.tar_headers import BoundedEntry, sparse_parts
 from sandkeeper_server.providers.id_map import ID_COUNT
 from sandkeeper_server.providers.images.worker.limits import Allowance, Refused
 from sandkeeper_server.providers.images.worker.lower import LowerLayers
@@ -61,7 +62,7 @@ class Unpacker:
 
     def unpack(self, stream: LayerStream) -> None:
         try:
-            tar = tarfile.TarFile(fileobj=cast(IO[bytes], stream), encoding="utf-8")
+            tar = tarfile.TarFile(fileobj=cast(IO[bytes], stream), tarinfo=BoundedEntry, encoding="utf-8")
         except tarfile.ReadError:
             if stream.tell():
                 raise
@@ -138,11 +139,9 @@ class Unpacker:
 
     def _write(self, path: str, member: tarfile.TarInfo, stream: LayerStream, metadata: _Metadata) -> None:
         file = os.open(path, _NEW_FILE, 0o600)
-        parts = cast(list[tuple[int, int]] | None, member.sparse)
+        parts = sparse_parts(member)
         for offset, size in [(0, member.size)] if parts is None else parts:
             end = offset + size
-            if end > member.size or min(offset, size) < 0:
-                raise Refused(f"the entry {member.name!r} of a layer has data outside its size")
             for piece in stream.pieces(size):
                 while piece:
                     written = os.pwrite(file, piece, offset)
