@@ -17,18 +17,23 @@ from sandkeeper_server.api.routes import METHODS
 from sandkeeper_server.api.rpc import CallSettings, Route, RpcRunner
 from tests.fuzz.pieces import cut
 
-_JSON, _STREAM = b"Content-Type: application/json", b"Content-Type: application/connect+json"
-# A head, an empty line, and a body. Each line of the body that begins with `>` is put in an envelope.
+RPCS = list(METHODS.values())
+
+
+def _call(name, codec="j"):
+    return b"#%c%s" % (64 + [rpc.name for rpc in RPCS].index(name), codec.encode())
+
+
+# A head, an empty line, and a body. `#` and two bytes stand for an RPC's path and its content type, which few
+# mutations would leave whole. Each line of the body that begins with `>` is put in an envelope.
 SEEDS = [
-    b"POST /sandkeeper.v1.SandboxService/CreateSandbox\n%s\nConnect-Timeout-Ms: 9000\n\n"
-    % _JSON
-    + b'{"sandboxId":"a","labels":{"k":"v"},"spec":{"idleTimeout":"1.5s","mainCommand":["x"],'
+    _call("CreateSandbox")
+    + b'\n\n{"sandboxId":"a","labels":{"k":"v"},"spec":{"idleTimeout":"1.5s","mainCommand":["x"],'
     b'"resources":{"cpus":0.5,"memoryBytes":"9"},"network":{"mode":"NETWORK_MODE_NONE"}}}',
-    b"POST /sandkeeper.v1.SandboxService/UpdateSandbox\n%s\nConnect-Protocol-Version: 1\n\n" % _JSON
-    + b'{"updateMask":"labels,idleTimeout","expireTime":"2030-01-31T12:00:00.5+01:00"}',
-    b"POST /sandkeeper.v1.FileService/WriteFile\n%s\n\n" % _STREAM
-    + b'>{"header":{"path":"a","mode":420}}\n>{"data":"aGk="}\n>{"commit":{}}',
-    b"POST /sandkeeper.v1.FileService/ReadFile\nContent-Type: application/connect+proto\n\n>\x12\x01a",
+    _call("UpdateSandbox")
+    + b'\n\n{"updateMask":"labels,idleTimeout","expireTime":"2030-01-31T12:00:00.5+01:00"}',
+    _call("WriteFile") + b'\n\n>{"header":{"path":"a","mode":420}}\n>{"data":"aGk="}\n>{"commit":{}}',
+    _call("ReadFile", "p") + b"\nConnect-Timeout-Ms: 9000\nConnect-Protocol-Version: 1\n\n>\x12\x01a",
     b"POST /sandkeeper.v1.FileService/StatFile\nContent-Type: application/proto\n"
     b"Traceparent: 00-%s-%s-01\n\n\x12\x01a" % (b"1" * 32, b"2" * 16),
     b"PUT /v1/sandboxes/a/file?path=%2Fa&mode=644\nExpect: 100-continue\n\ncontent",
@@ -39,7 +44,7 @@ SEEDS = [
 TOKENS = [
     *(b"\\ud800", b"1e999", b"NaN", b'"Infinity"', b"null", b"true", b"9" * 30, b"[]", b"{}", b"%ff", b"\n>"),
     *(b"\nContent-Encoding: ", b"\nConnect-Content-Encoding: ", b"\x00\xff\xff\xff\xff", b"; charset="),
-    *(field.encode() for method in METHODS.values() for field in method.input_type.fields_by_name),
+    *(field.encode() for method in RPCS for field in method.input_type.fields_by_name),
 ]
 _loop = asyncio.new_event_loop()
 _received = []
@@ -67,8 +72,9 @@ def _serve():
     settings = ListenerSettings(http_allowed_origins=["https://app.test"])
     listener = Listener(f"unix:{directory.name}/socket", settings, None, has_keys=False)
     transport = HttpTransport(listener, settings, lambda: False)
-    routes = [_route(method) for method in METHODS.values()]
+    routes = [_route(method) for method in RPCS]
     _loop.run_until_complete(transport.start(routes, RpcRunner(CallSettings(), _identify)))
+    atexit.register(lambda: _loop.run_until_complete(transport.stop(1)))
     return listener.socket_path
 
 
@@ -81,7 +87,7 @@ def check(data):
         b"\0" + (len(line) - 1).to_bytes(4) + line[1:] if line.startswith(b">") else line
         for line in rest.split(b"\n")
     )
-    first, *lines = head.split(b"\n")
+    first, *lines = _spelled_out(head).split(b"\n")
     method, _, target = first.partition(b" ")
     headers = [(b"Host", b"localhost"), *(line.partition(b": ")[::2] for line in lines)]
     try:
@@ -99,6 +105,17 @@ def check(data):
     in_pieces = _loop.run_until_complete(_ask(chunked, cut(body)))
     assert outcome == in_pieces or "deadline_exceeded" in (outcome[0], in_pieces[0])
     return outcome[0] == "ok"
+
+
+def _spelled_out(head):
+    if not head.startswith(b"#") or len(head) < 3:
+        return head
+    rpc = RPCS[(head[1] - 64) % len(RPCS)]
+    kind = "connect+" * (rpc.client_streaming or rpc.server_streaming) + (
+        "proto" if head[2] == ord("p") else "json"
+    )
+    start = f"POST /{rpc.containing_service.full_name}/{rpc.name}\nContent-Type: application/{kind}"
+    return start.encode() + head[3:]
 
 
 async def _ask(request, pieces):
