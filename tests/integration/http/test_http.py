@@ -142,6 +142,12 @@ def test_a_stream_outlasts_an_unfinished_request_and_ends_when_the_server_stops(
         (b"{", "is not JSON"),
         (b"\xff{}", "is not JSON"),
         (b"[" * 100_000, "is not JSON"),
+        (rb'{"\ud800": 1}', "has no field named"),
+        (b'{"spec": {"restartPolicy": 1e999}}', "must be the name of one of its values"),
+        (b'{"spec": {"network": {"mode": true}}}', "must be the name of one of its values"),
+        (rb'{"spec": {"restartPolicy": "\ud800"}}', "must be the name of one of its values"),
+        (b'{"spec": {"resources": {"cpus": true}}}', "must be a number"),
+        (b'{"spec": {"resources": {"cpus": %s}}}' % (b"9" * 400), "too large"),
         (b"[]", "must be a JSON object"),
         (b'{"spec": {"netwrok": {}}}', "spec: has no field named 'netwrok'"),
         (b'{"spec": {"credentials": {"value": "hunter2"}}}', "spec.credentials: must be a JSON array"),
@@ -157,7 +163,7 @@ def test_a_stream_outlasts_an_unfinished_request_and_ends_when_the_server_stops(
         (b" " * (9 << 20), "the limit is 8,388,608"),
         (iter([b" " * (9 << 20)]), "more than 8,388,608"),
     ],
-    ids=range(17),
+    ids=range(23),
 )
 def test_a_bad_request_is_refused_with_its_cause(http, body, said):
     response = http.post(CREATE, content=body, headers=JSON)

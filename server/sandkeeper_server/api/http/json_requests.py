@@ -35,6 +35,8 @@ def parse(message: Message, data: bytes) -> Message:
         return json_format.ParseDict(document, message)
     except json_format.ParseError as error:
         raise InvalidArgument("request", " ".join(str(error).split()).rstrip(".")) from None
+    except OverflowError:
+        raise InvalidArgument("request", "has a number that is too large") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -47,7 +49,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Checker:
-    """It leaves numbers, booleans and enums to protobuf."""
+    """It leaves the ranges of numbers, booleans and the names of enums' values to protobuf."""
 
     def __init__(self) -> None:
         self._entries = 0
@@ -57,8 +59,11 @@ class _Checker:
             raise InvalidArgument(path or "request", "must be a JSON object")
         seen = set()
         for name, value in document.items():
-            field = kind.fields_by_name.get(name) or kind.fields_by_camelcase_name.get(name)
-            if field is None:
+            # Protobuf fails on looking up half of a surrogate pair.
+            field = name.isascii() and (
+                kind.fields_by_name.get(name) or kind.fields_by_camelcase_name.get(name)
+            )
+            if not field:
                 known = ", ".join(kind.fields_by_name) or "none"
                 problem = f"has no field named {fields.quoted(name)}; its fields are {known}"
                 raise InvalidArgument(path or "request", problem)
@@ -95,3 +100,9 @@ class _Checker:
             raise InvalidArgument(path, "is bytes, so it must be a string of base64")
         elif field.type == FieldDescriptor.TYPE_STRING and not is_text:
             raise InvalidArgument(path, "must be a string")
+        elif field.type == FieldDescriptor.TYPE_ENUM and not (
+            value.isascii() if is_text else type(value) is int
+        ):
+            raise InvalidArgument(path, "must be the name of one of its values, or that value's number")
+        elif field.type != FieldDescriptor.TYPE_BOOL and isinstance(value, bool):
+            raise InvalidArgument(path, "must be a number")
