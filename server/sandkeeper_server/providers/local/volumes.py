@@ -114,17 +114,20 @@ class VolumeGuard:
         for start in range(0, len(due), _BATCH):
             batch, earlier = due[start : start + _BATCH], self._writers()
             sizes = await self._trees.measure([self._files.files(volume.uid).parent for volume, _ in batch])
-            writers = self._writers()
+            writers, guilty = self._writers(), {}
             for (volume, account), size in zip(batch, sizes, strict=True):
                 used, uid = UNMEASURABLE if size is None else size, volume.uid
                 why = account.judge_writers(used, volume.size_bytes, exist=uid in writers)
                 if not why and is_scarce and account.was_scarce and used > account.used + SLACK_BYTES:
                     why = "grew while the host's disk is nearly full"
                 account.used, account.consumed_then, account.was_scarce = used, consumed, is_scarce
-                if uid not in earlier and uid not in self._writers():
+                if uid not in earlier and uid not in writers:
                     self._watched.pop(uid, None)
                 if why:
-                    await self._kill(writers.get(uid, ()), why)
+                    guilty[uid] = why
+            # Only now, since a writer that began during a kill would be missing from `writers`.
+            for uid, why in guilty.items():
+                await self._kill(writers.get(uid, ()), why)
 
     async def _kill(self, writers: Iterable[tuple[str, Record]], why: str) -> None:
         for name, record in writers:
