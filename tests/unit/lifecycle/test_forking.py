@@ -137,3 +137,22 @@ async def test_whenever_a_fork_is_cut_short_it_leaves_all_or_none(world, provide
             await world.call("destroy", name=name)
     assert outcomes == ({3} if ending == "killed and retried" else {0, 3})
     await assert_nothing_is_left(world)
+
+
+@pytest.mark.parametrize("retried", [False, True])
+@simulated
+async def test_a_copy_that_has_been_used_outlasts_the_rest_of_its_fork(world, retried):
+    await world.create()
+    used, _, slow = ForkRequest(TENANT, "box", "key", 3, {}).ids(3)
+    world.local.once["start"].extend([Slow(0), Slow(0), Slow(20)])
+    forking = asyncio.create_task(fork(world))
+    await sleep(1)
+    await world.write("work", name=used)
+    if retried:
+        await world.restart_server()
+    await world.call("destroy", name=slow)
+    await asyncio.gather(forking, return_exceptions=True)
+    if retried:
+        assert [copy.sandbox_id for copy in await fork(world)] == [used]
+    assert {row.sandbox_id for row in world.rows("sandboxes")} == {"box", used}
+    assert await world.write("more", name=used) == ["work", "more"]

@@ -119,7 +119,7 @@ class Forker:
     async def _rejoin(
         self, earlier: list[SandboxRecord], request: ForkRequest, deadline: Deadline
     ) -> list[SandboxRecord]:
-        """Empty if the earlier call was given up, and its copies are gone now."""
+        """Empty if the earlier call was given up, and its unused copies are gone now."""
         if not any(copy.claims for copy in earlier) and not self._claims.is_held(earlier[0].uid):
             return earlier
         lapse_time = self._claims.lapse_time(deadline)
@@ -160,9 +160,14 @@ class Forker:
         return started
 
     async def _destroy(self, copies: Sequence[SandboxRecord], why: EventReason, deadline: Deadline) -> None:
+        """A copy with no claim is spared: a call has used it, or a retry has been answered with it."""
+
+        def if_claimed(copy: SandboxRecord, _: float) -> EventReason | None:
+            return why if copy.claims else None
+
         removals = [
             self._tasks.spawn(
-                self._last_notices.destroy(copy.uid, lambda *_: why, math.inf), f"destroy {copy.uid}"
+                self._last_notices.destroy(copy.uid, if_claimed, math.inf), f"destroy {copy.uid}"
             )
             for copy in copies
         ]
