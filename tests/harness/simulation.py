@@ -11,12 +11,14 @@ import selectors
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from sqlalchemy import StaticPool, create_engine, select
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import Reason, SandkeeperError
 from sandkeeper_server.lifecycle.instances.egress import EgressService
 from sandkeeper_server.lifecycle.manager import LifecycleManager
 from sandkeeper_server.lifecycle.requests.views import NewSandbox
@@ -105,6 +107,33 @@ class InlineDatabase:
         return await self.read(work, deadline)
 
 
+class Route:
+    """One server's way to the database, which a test can cut."""
+
+    def __init__(self, database):
+        self._database = database
+        self.cut = False
+        self.deployment, self.shared = database.deployment, database.shared
+        self.notifications = SimpleNamespace(listening=self._listening)
+
+    def _listening(self, topic, listener):
+        return self._database.notifications.listening(topic, lambda key: self.cut or listener(key))
+
+    async def read(self, work, deadline):
+        return await self._database.read(self._unless_cut(work), deadline)
+
+    async def write(self, work, deadline):
+        return await self._database.write(self._unless_cut(work), deadline)
+
+    def _unless_cut(self, work):
+        def guarded(connection):
+            if self.cut:
+                raise SandkeeperError(Reason.STORE_UNAVAILABLE, "cut off")
+            return work(connection)
+
+        return guarded
+
+
 class World:
     """`local` keeps files on its host. `cloud` is like Modal: any server reaches it, and files need saves."""
 
@@ -117,11 +146,13 @@ class World:
             self.clock, images=True, keeps_files=False, host_bound=False, proxied_egress=False
         )
         self.providers = {"local": self.local, "cloud": self.cloud}
-        self.servers = {}
+        self.servers, self.routes = {}, {}
         self.egress_policies = []
         """Those that an egress proxy is serving at this moment."""
         self.egresses = []
         """All that a proxy has ever been given to serve."""
+        self.egress_endings = asyncio.Queue()
+        """An error that is put here ends a proxy."""
         self._stacks = {}
         self._directory = tempfile.TemporaryDirectory()
 
@@ -133,10 +164,11 @@ class World:
         data_dir = Path(self._directory.name, name)
         data_dir.mkdir(exist_ok=True)
         stack = self._stacks[name] = AsyncExitStack()
+        self.routes[name] = Route(self.database)
         self.servers[name] = await stack.enter_async_context(
             LifecycleManager.open(
                 settings=self.settings,
-                database=self.database,
+                database=self.routes[name],
                 vault=Vault("key"),
                 providers=self.providers,
                 clock=self.clock,
@@ -151,7 +183,7 @@ class World:
         self.egress_policies.append(sandbox.network)
         self.egresses.append(sandbox)
         try:
-            await asyncio.Event().wait()
+            raise await self.egress_endings.get()
         finally:
             self.egress_policies.remove(sandbox.network)
 
