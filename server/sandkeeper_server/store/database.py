@@ -185,6 +185,12 @@ class Database:
         self._backend.dispose()
 
 
+def is_store_failure(error: SandkeeperError) -> bool:
+    """Whether the store was down or slow, which says nothing about a sandbox or its provider."""
+    timed_out = isinstance(error, DeadlineExceeded) and error.phase == "store"
+    return timed_out or error.reason is Reason.STORE_UNAVAILABLE
+
+
 def _public_error(failure: Failure) -> SandkeeperError:
     if failure is Failure.DISK_FULL:
         return SandkeeperError(

@@ -148,3 +148,25 @@ async def test_notices_of_an_instance_that_starts_after_the_collection_are_not_l
     last_notices._read_files = read_and_be_overtaken
     await world.call("destroy")
     assert world.events()[-2:] == [LOST, "destroyed requested"]
+
+
+@pytest.mark.parametrize("relinks", [False, True])
+@pytest.mark.parametrize("method", ["stop", "destroy"])
+@simulated(shared=True)
+async def test_a_moment_without_the_store_fails_no_save_and_loses_no_notice(world, method, relinks):
+    for milliseconds in range(24):
+        name = f"at-{milliseconds}"
+        await world.create(name, provider="cloud")
+        world.instance(name).notify("session_created", session_id="first")
+        await sleep(0.01)
+        world.instance(name).notify("session_created", session_id="last")
+        if relinks:
+            world.instance(name).cut_links()
+        ending = asyncio.ensure_future(world.call(method, name=name))
+        await sleep(milliseconds / 1000)
+        world.routes["a"].cut = True
+        await sleep(0.001)
+        world.routes["a"].cut = False
+        await asyncio.gather(ending, return_exceptions=True)
+        await world.call(method, name=name)
+        assert world.events(name)[2:-1] == ["session.created"] * 2

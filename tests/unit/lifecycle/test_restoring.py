@@ -3,6 +3,7 @@ from asyncio import sleep
 
 import pytest
 
+from sandkeeper_server.errors import DeadlineExceeded, Reason, SandkeeperError
 from tests.harness.fake_provider import Failing, Slow
 from tests.harness.refusals import refused
 from tests.harness.simulation import simulated
@@ -139,3 +140,24 @@ async def test_whenever_the_server_dies_the_files_are_old_or_new_and_a_retry_res
     events = world.events()
     assert events.count("restored requested") == events.count("command.finished") == 36
     assert not [event for event in events if "lost" in event]
+
+
+@both_providers
+@pytest.mark.parametrize(
+    "failure", [SandkeeperError(Reason.STORE_UNAVAILABLE, ""), DeadlineExceeded("store")]
+)
+@simulated
+async def test_a_failure_of_the_store_during_the_stop_loses_no_notice_and_no_history(
+    world, provider, failure
+):
+    await diverge(world, provider=provider)
+    instance = world.instance()
+    restoring = asyncio.create_task(world.call("restore", "snap", "key"))
+    await instance.changed.wait()
+    instance.notify("command_finished", command_id="last")
+    world.database.failure = failure
+    await sleep(3)
+    world.database.failure = None
+    await restoring
+    assert world.events()[3:5] == ["command.finished", "stopped requested"]
+    assert world.instance().config.history == f"history of {instance.name.instance_id}".encode()

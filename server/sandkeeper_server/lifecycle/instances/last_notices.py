@@ -30,7 +30,7 @@ from sandkeeper_server.link.replies import LinkLost
 from sandkeeper_server.providers.contract import SandboxProvider
 from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.store.cleanups import Cleanup, Kind
-from sandkeeper_server.store.database import STORE_SECONDS
+from sandkeeper_server.store.database import STORE_SECONDS, is_store_failure
 from sandkeeper_server.store.event_model import EventReason
 from sandkeeper_server.store.records import SandboxRecord, State
 
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _GUEST_SECONDS = 5
 _COLLECTING_SECONDS = 30
-_PASSING = (Reason.PROVIDER_UNAVAILABLE, Reason.CAPACITY, Reason.STORE_UNAVAILABLE, Reason.SHUTTING_DOWN)
+_PASSING = (Reason.PROVIDER_UNAVAILABLE, Reason.CAPACITY, Reason.SHUTTING_DOWN)
 
 
 @dataclass
@@ -81,6 +81,8 @@ class LastNotices:
                 async with deadline.phase("guest", traced=False):
                     collected_from = await self._collect(uid, deadline, stack)
             except (SandkeeperError, OSError) as error:
+                if isinstance(error, SandkeeperError) and error.reason is Reason.STORE_UNAVAILABLE:
+                    raise  # The notices are still there for the next attempt.
                 logger.warning("a sandbox's last events cannot be collected: %s", error, extra={"uid": uid})
             except Exception:
                 logger.exception("collecting a sandbox's last events failed", extra={"uid": uid})
@@ -92,7 +94,7 @@ class LastNotices:
         try:
             await self._read_files(record, provider, deadline.within(_COLLECTING_SECONDS), with_history=True)
         except (SandkeeperError, OSError) as error:
-            if isinstance(error, SandkeeperError) and error.reason in _PASSING:
+            if isinstance(error, SandkeeperError) and (is_store_failure(error) or error.reason in _PASSING):
                 raise
             logger.warning("a sandbox's history cannot be read: %s", error, extra={"uid": record.uid})
 
@@ -127,7 +129,9 @@ class LastNotices:
         try:
             guest = await instance.link.reach(deadline.within(_GUEST_SECONDS))
             await guest.drain(None, deadline.within(_GUEST_SECONDS))
-        except SandkeeperError:
+        except SandkeeperError as error:
+            if is_store_failure(error):
+                raise
             return False
         # From here the store may be what is slow, which is no reason to kill the guest.
         with suppress(LinkLost):

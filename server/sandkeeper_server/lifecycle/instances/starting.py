@@ -22,6 +22,7 @@ from sandkeeper_server.providers.contract import ProviderError
 from sandkeeper_server.providers.logs import InstanceLog
 from sandkeeper_server.store import saved_logs
 from sandkeeper_server.store.cleanups import Kind
+from sandkeeper_server.store.database import is_store_failure
 from sandkeeper_server.store.event_model import EventReason
 from sandkeeper_server.store.records import Failure, SandboxRecord, State
 
@@ -54,7 +55,7 @@ class Starter:
                 with owned_span("start", settings.start_timeout, cause=instance.record.traceparent):
                     info = await self._launch.bring_up()
             except SandkeeperError as error:
-                if error.reason in (Reason.STORE_UNAVAILABLE, Reason.SHUTTING_DOWN):
+                if is_store_failure(error) or error.reason is Reason.SHUTTING_DOWN:
                     raise
                 if isinstance(error, InstanceEnded) and self._resumed:
                     await instance.commit(changes.replace_instance, State.STARTING)

@@ -25,6 +25,7 @@ from sandkeeper_server.observability.tracing import owned_span
 from sandkeeper_server.providers.contract import ProviderError
 from sandkeeper_server.providers.logs import InstanceLog
 from sandkeeper_server.store import saved_logs
+from sandkeeper_server.store.database import is_store_failure
 from sandkeeper_server.store.event_model import EventReason
 from sandkeeper_server.store.records import Failure, Files, SandboxRecord, State, StopOrder
 from sandkeeper_server.tasks import OwnedTasks
@@ -83,7 +84,7 @@ class Stopper:
         deadline = self._progress.begin_step(max_wait)
         if order.collected or (guest is None and order.while_starting):
             return InstanceLog()
-        with suppress(SandkeeperError):
+        try:
             if not order.gone:
                 guest = guest or await instance.link.reach(deadline)
                 instance.observe(await guest.drain(None, deadline), self._clock.now())
@@ -96,6 +97,9 @@ class Stopper:
             async with deadline.phase("guest", traced=False):
                 tail = saved_logs.MAX_ENTRIES + 1
                 return await instance.provider.get_logs(instance.name, tail, deadline, guest=guest)
+        except SandkeeperError as error:
+            if is_store_failure(error):
+                raise  # The guest still has its notices, so the instance must last until they can be stored.
         return InstanceLog()
 
     async def _pack_history(self, guest: Guest, deadline: Deadline) -> bytes | None:
@@ -135,6 +139,8 @@ class Stopper:
                     await self._ledger.transact(instance.record.uid, partial(self._keep, taken))
                 return None
             except SandkeeperError as error:
+                if is_store_failure(error):
+                    raise
                 if not await self._has_ended():
                     return _save_failure(error)
         await self._commit(lambda record, _: Change(replace(record, files=Files.LOST)))
