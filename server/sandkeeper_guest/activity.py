@@ -34,6 +34,8 @@ class Hold:
 class Activity:
     def __init__(self) -> None:
         self.draining = False
+        self.drains = 0
+        """How many requests to drain it has granted, those that found it drained included."""
         self.holds = 0
         self.followers = 0
         self.has_worked = False
@@ -78,6 +80,7 @@ class Activity:
     def drain(self, if_idle_for: float | None) -> bool:
         if if_idle_for is None or (not self.holds and self.idle_seconds >= if_idle_for):
             self.draining = True
+            self.drains += 1
         return self.draining
 
     def _release(self) -> None:

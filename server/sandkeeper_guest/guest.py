@@ -13,6 +13,7 @@ from sandkeeper_guest.config import Config, Defaults
 from sandkeeper_guest.errors import GuestError
 from sandkeeper_guest.log import Log
 from sandkeeper_guest.outbox import Outbox
+from sandkeeper_guest.protocol.tunnels import Accept
 from sandkeeper_guest.proxy import PROXY_PORT
 from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.oom import OomWatch
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from typing import Any, TypeVar
 
     from sandkeeper_guest.protocol.supervision import Configure
+    from sandkeeper_guest.runtime.links import Link
 
     T = TypeVar("T")
 
@@ -59,6 +61,8 @@ class Guest:
         """When each running service was started, on the monotonic clock."""
         self.proxy_listener: _socket.socket | None = None
         """Set while the proxy is on. Connections wait in its backlog until a server accepts them."""
+        self.proxy_link: Link | None = None
+        """The link that last configured the guest. No other may accept those connections."""
         self.defaults = defaults
         self.configured = False
         self._parts: dict[object, Any] = {}
@@ -117,17 +121,26 @@ class Guest:
                 await self.processes.end_all(0)
         await shutdown
 
-    async def resume(self) -> None:
-        """Take work again, after a drain or a shutdown."""
+    async def resume(self, if_drains: int | None) -> None:
+        """Take work again, after a drain or a shutdown, unless there has been another since `if_drains`."""
         if shutdown := self._shutdown:
             await shutdown
-            if self._shutdown is shutdown:
-                self._shutdown = None
-                self.workload.start()
-                self.activity.draining = False
-                for hook in self.after_resume:
-                    hook()
+        if if_drains not in (None, self.activity.drains):
+            return
         self.activity.draining = False
+        if shutdown and self._shutdown is shutdown:
+            self._shutdown = None
+            self.workload.start()
+            for hook in self.after_resume:
+                hook()
+
+    def pass_proxy_to(self, link: Link) -> None:
+        """An earlier owner may not know that it is one, and would go on under an outdated network policy."""
+        earlier, self.proxy_link = self.proxy_link, link
+        if earlier is not None and earlier is not link:
+            for call in list(earlier.calls.values()):
+                if call.op == Accept.op_name:
+                    call.end(GuestError("INTERRUPTED", "another link has taken over the sandbox's proxy"))
 
     def _switch_proxy(self, on: bool) -> None:
         if on and self.proxy_listener is None:

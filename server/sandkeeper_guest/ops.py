@@ -29,6 +29,7 @@ async def configure(guest: Guest, call: Call, op: ops.Configure) -> ops.GuestSta
 
         run_files.bring_back()
     guest.configure(op, call.body)
+    guest.pass_proxy_to(call.link)
     if is_first and not op.building:
         sudo.start(guest)  # The main command starts only at the next turn of the loop, so it has sudo too.
     if is_first and guest.state.read(NOTICES_OWED, 1):
@@ -64,7 +65,7 @@ async def drain(guest: Guest, call: Call, op: ops.Drain) -> ops.GuestStatus:
 
 @ops.Undrain.handler
 async def undrain(guest: Guest, call: Call, op: ops.Undrain) -> None:
-    await guest.resume()
+    await guest.resume(op.if_drains)
 
 
 @ops.Shutdown.handler
@@ -119,6 +120,7 @@ def _status(guest: Guest) -> ops.GuestStatus:
         idle_seconds=guest.activity.idle_seconds,
         followers=guest.activity.followers,
         draining=guest.activity.draining,
+        drains=guest.activity.drains,
         health=guest.workload.health,
         main_exit=guest.workload.exit,
         clock=monotonic(),

@@ -38,7 +38,7 @@ async def connect(guest: Guest, call: Call, op: Connect) -> None:
 @Accept.handler
 async def accept(guest: Guest, call: Call, op: Accept) -> None:
     """The next connection to the proxy's port. It is not activity: a daemon could keep the sandbox up."""
-    while (listener := guest.proxy_listener) is not None:
+    while (listener := guest.proxy_listener) is not None and call.link is guest.proxy_link:
         await loop.readable(listener.fileno())
         try:
             descriptor, _ = listener._accept()  # type: ignore[attr-defined]
@@ -46,7 +46,7 @@ async def accept(guest: Guest, call: Call, op: Accept) -> None:
             await loop.sleep(_RETRY_SECONDS)
         else:
             return await _carry(guest, call, _socket.socket(fileno=descriptor), lambda: None)
-    raise GuestError("INTERRUPTED", "the sandbox's proxy is off")
+    raise GuestError("INTERRUPTED", "the sandbox's proxy is off, or another link has taken it over")
 
 
 async def _connect_when_listening(guest: Guest, port: int) -> _socket.socket:

@@ -231,3 +231,13 @@ async def test_closing_one_link_leaves_the_others_and_a_death_ends_all(sandbox, 
     with pytest.raises(LinkLost):
         await other.status(soon())
     assert (guest.closed, other.closed) == (True, True)
+
+
+async def test_an_undrain_does_not_undo_a_drain_that_its_sender_has_not_seen(request, sandbox, guest):
+    seen = await guest.drain(None, soon())
+    latest = await (await sandbox.connect()).drain(None, soon())
+    await guest.undrain(soon(), seen=seen)
+    is_released = request.node.callspec.params["sandbox"] == "released"
+    assert (await guest.status(soon())).draining != is_released
+    await guest.undrain(soon(), seen=latest)
+    await sandbox.work(guest)

@@ -53,7 +53,7 @@ class FakeInstance:
         self.healthy = provider.healthy_at_start
         self.draining = self.frozen = self.out_of_memory = self.out_of_disk = False
         self.config = self.main_exit = None
-        self.followers = self.holds = 0
+        self.followers = self.holds = self.drains = 0
         self.last_activity = self.clock.now()
         self.lifetime_end = provider.lifetime and self.clock.now() + provider.lifetime
         self.outbox, self.log, self.links, self.graces = [], [], [], []
@@ -87,6 +87,10 @@ class FakeInstance:
         self.main_exit = MainExit(exit_code=code, detail=f"exited with {code}", time=self.clock.now())
         self.notify("main_exited", **vars(self.main_exit))
 
+    def drain(self):
+        self.draining = True
+        self.drains += 1
+
     def cut_links(self):
         for link in list(self.links):
             link.abort("cut")
@@ -101,6 +105,7 @@ class FakeInstance:
             idle_seconds=0 if self.holds else self.clock.now() - self.last_activity,
             followers=self.followers,
             draining=self.draining,
+            drains=self.drains,
             health=Health(healthy=not problem, detail=problem, time=self.clock.now()),
             main_exit=self.main_exit,
         )
@@ -178,18 +183,18 @@ class FakeGuest:
 
     async def drain(self, if_idle_for, deadline):
         status = await self._call(deadline)
-        self.instance.draining |= if_idle_for is None or (
-            not self.instance.holds and status.idle_seconds >= if_idle_for
-        )
+        if if_idle_for is None or (not self.instance.holds and status.idle_seconds >= if_idle_for):
+            self.instance.drain()
         return self.instance.status()
 
-    async def undrain(self, deadline):
+    async def undrain(self, deadline, *, seen=None):
         await self._call(deadline)
-        self.instance.draining = False
+        if seen is None or seen.drains == self.instance.drains:
+            self.instance.draining = False
 
     async def shutdown(self, grace, deadline):
         await self._call(deadline, phase="terminate")
-        self.instance.draining = True
+        self.instance.drain()
         self.instance.graces.append(grace)
         self.instance.announce()
         return self.instance.status()

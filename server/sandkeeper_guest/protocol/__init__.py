@@ -41,6 +41,7 @@ FEATURES = (
     "file.edit",
     "guest.configure:inherits",
     "guest.configure:collecting",
+    "guest.undrain:if_drains",
     "guest.save_shells",
     "guest.pack_history",
     "file.search",

@@ -41,6 +41,7 @@ class GuestStatus(Struct):
     idle_seconds: Time  # Zero while work is under way.
     followers: Count  # Log followers and idle terminals.
     draining: bool
+    drains: Count = 0  # It rises with each drain and shutdown.
     health: Health  # With the failure threshold applied. Once the main command has exited, it is unhealthy.
     main_exit: MainExit | None  # None while it runs, when there is none, and when a shutdown ended it.
     clock: Time = 0  # The guest's monotonic clock.
@@ -89,7 +90,8 @@ class Drain(Op[GuestStatus], name="guest.drain"):
     if_idle_for: float | None
 
 
-class Undrain(Op[None], name="guest.undrain"): ...
+class Undrain(Op[None], name="guest.undrain"):
+    if_drains: int | None = None  # Do nothing if `drains` has moved on from this.
 
 
 class Shutdown(Op[GuestStatus], name="guest.shutdown"):

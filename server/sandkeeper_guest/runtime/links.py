@@ -73,7 +73,7 @@ class Call:
         """What the request takes of the guest's allowance."""
         self.trace_id: str = header.get("trace", "")
         self.detached = False
-        self._link = link
+        self.link = link
         self._stream = frame.stream
         self._flow = frames.Flow()
         self._inbox: deque[frames.Frame] = deque()
@@ -92,7 +92,7 @@ class Call:
         if not self._abandoned:
             frame = frames.encode(frames.MESSAGE, self._stream, header, body)
             self._flow.sent(frame)
-            self._link.write(frame, more_may_follow=True)
+            self.link.write(frame, more_may_follow=True)
 
     def narrow_receive_window(self, window: int) -> None:
         self._flow.receive_window = window
@@ -102,8 +102,8 @@ class Call:
         while not self._abandoned:
             if not self._flow.may_send:
                 await self._changed.wait()
-            elif self._link.backlog > _MAX_BACKLOG:
-                await self._link.flushed.wait()
+            elif self.link.backlog > _MAX_BACKLOG:
+                await self.link.flushed.wait()
             else:
                 return
 
@@ -115,7 +115,7 @@ class Call:
             return None
         frame = self._inbox.popleft()
         if credit := self._flow.taken(frame):
-            self._link.write(credit)
+            self.link.write(credit)
         return frame.header(), frame.body
 
     def deliver(self, frame: frames.Frame) -> None:
@@ -135,9 +135,14 @@ class Call:
         self._close()
         self._task.cancel()
 
+    def end(self, error: GuestError) -> None:
+        """Answer with the error now, and cancel the op."""
+        self._refuse(error)
+        self._task.cancel()
+
     async def _run(self) -> None:
         try:
-            result = await self._link.handler(self)
+            result = await self.link.handler(self)
             header, body = result if isinstance(result, tuple) else (result, b"")
             self._answer(frames.encode(frames.END, self._stream, header, body))
         except GuestError as error:
@@ -154,8 +159,7 @@ class Call:
             self._inbox.clear()
 
     def _expire(self) -> None:
-        self._refuse(GuestError("DEADLINE_EXCEEDED", "the call's budget ran out"))
-        self._task.cancel()
+        self.end(GuestError("DEADLINE_EXCEEDED", "the call's budget ran out"))
 
     def _refuse(self, error: GuestError) -> None:
         header = {"reason": error.reason, "message": error.message, "metadata": error.metadata}
@@ -166,11 +170,11 @@ class Call:
             self._refuse(GuestError("LIMIT_EXCEEDED", "the answer is too large; ask for less at a time"))
         elif not self._abandoned:
             self._close()
-            self._link.write(frame)
+            self.link.write(frame)
 
     def _close(self) -> None:
         self._abandoned = True
-        self._link.calls.pop(self._stream, None)
+        self.link.calls.pop(self._stream, None)
         if self._timer is not None:
             self._timer.cancel()
         self._changed.notify()

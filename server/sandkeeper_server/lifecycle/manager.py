@@ -25,6 +25,7 @@ from sandkeeper_server.lifecycle.concurrency import Alarm, KeyedLock, backoff
 from sandkeeper_server.lifecycle.instances.egress import EgressService
 from sandkeeper_server.lifecycle.instances.last_notices import LastNotices
 from sandkeeper_server.lifecycle.instances.outbox import Outbox
+from sandkeeper_server.lifecycle.instances.refusals import Refusals
 from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.instances.snapshotter import Snapshotter
 from sandkeeper_server.lifecycle.instances.stages import Stages
@@ -80,10 +81,11 @@ class LifecycleManager:
             database, settings, clock, server_id, providers, ledger, file_locks, tasks, Alarm(clock)
         )
 
+        refusals = Refusals(ledger, tasks)
         instances = self._instances = ActiveInstances(
-            server_id, vault, actors, egress, ledger, placement, tasks
+            server_id, vault, actors, egress, ledger, refusals, placement, tasks
         )
-        outbox = Outbox(ledger, actors)
+        outbox = Outbox(ledger, actors, refusals)
         last_notices = LastNotices(ledger, placement, instances, outbox, cleaner, file_locks)
         snapshotter = Snapshotter(database, clock, ledger, cleaner)
         self._stages = Stages(

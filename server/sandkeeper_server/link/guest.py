@@ -144,9 +144,15 @@ class Guest:
         """Refuse new work from now on: always, or only if idle for that long. `draining` is the answer."""
         return await self.link.call(ops.Drain(if_idle_for=if_idle_for), deadline)
 
-    async def undrain(self, deadline: Deadline) -> None:
-        """Take work again. After a shutdown, this runs the main command again."""
-        await self.link.call(ops.Undrain(), deadline)
+    async def undrain(self, deadline: Deadline, *, seen: GuestStatus | None = None) -> None:
+        """Take work again. After a shutdown, this runs the main command again.
+
+        It does nothing if there has been a drain since the status `seen`, though an older guest cannot tell.
+        """
+        op = ops.Undrain()
+        if seen is not None and self.link.has_feature("guest.undrain:if_drains"):
+            op.if_drains = seen.drains
+        await self.link.call(op, deadline)
 
     async def shutdown(self, grace: float, deadline: Deadline) -> GuestStatus:
         """Drain, end every process (SIGTERM, then SIGKILL) and save state. The log and outbox stay open."""

@@ -1,11 +1,14 @@
 import asyncio
 from asyncio import sleep
+from contextlib import suppress
 from dataclasses import replace
 from unittest import mock
 
+import pytest
+
 from sandkeeper_server.errors import Reason, SandkeeperError
 from sandkeeper_server.lifecycle.requests.views import SandboxUpdate
-from sandkeeper_server.lifecycle.rules.contacts import Contact
+from sandkeeper_server.lifecycle.rules.contacts import MAX_CONTACTS, Contact
 from sandkeeper_server.spec import Network, NetworkMode
 from sandkeeper_server.store.event_model import EventReason
 from sandkeeper_server.store.sandbox_secrets import Credential
@@ -81,3 +84,44 @@ async def test_a_contact_waits_out_a_failure_of_the_store_and_is_journaled_once(
     await asyncio.gather(*map(world.egresses[-1].journal, contacts))
     assert world.database.writes == writes
     assert sorted(world.events()[2:]) == ["egress.connected", "egress.refused wrong_host"]
+
+
+@pytest.mark.parametrize("ending", ["stop", "destroy", "link"])
+@simulated
+async def test_a_refusal_that_waits_for_the_store_outlasts_its_connection(world, ending):
+    await world.create(network=PUBLIC)
+    world.routes["a"].cut = True
+    refusal = Contact("api.test", 443, EventReason.NOT_ALLOWED)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(world.egresses[-1].journal(refusal), 60)
+    if ending == "link":
+        world.instance().cut_links()
+        await sleep(1)
+    world.routes["a"].cut = False
+    await (sleep(10) if ending == "link" else world.call(ending))
+    assert world.events()[2:3] == ["egress.refused not_allowed"]
+
+
+@simulated
+async def test_refusals_that_wait_for_the_store_are_bounded(world):
+    await world.create(network=PUBLIC)
+    world.routes["a"].cut = True
+    refusals = [Contact("api.test", port, EventReason.NOT_ALLOWED) for port in range(2 * MAX_CONTACTS)]
+    journaling = [asyncio.create_task(world.egresses[-1].journal(each)) for each in refusals]
+    await sleep(1)
+    assert sum(not task.done() for task in journaling) == MAX_CONTACTS + 1
+    world.routes["a"].cut = False
+    await asyncio.gather(*journaling)
+    assert world.events()[2:] == ["egress.refused not_allowed"] * MAX_CONTACTS + [
+        "egress.refused limit_reached"
+    ]
+
+
+@simulated
+async def test_an_owner_whose_proxy_another_link_has_displaced_takes_it_back(world):
+    world.cloud.capabilities = replace(world.cloud.capabilities, proxied_egress=True)
+    await world.create(provider="cloud", network=PUBLIC)
+    world.egress_endings.put_nowait(SandkeeperError(Reason.INTERRUPTED, "another server has configured it"))
+    world.instance().config = replace(world.instance().config, proxy=False)
+    await sleep(world.settings.heartbeat_interval + 2)
+    assert (world.instance().config.proxy, world.egress_policies) == (True, [PUBLIC])

@@ -1,11 +1,12 @@
 import asyncio
 from asyncio import sleep
+from unittest import mock
 
 import pytest
 
 from sandkeeper_server.lifecycle.requests.views import SandboxUpdate
 from sandkeeper_server.store.records import State
-from tests.harness.fake_provider import Slow
+from tests.harness.fake_provider import FakeGuest, Slow
 from tests.harness.refusals import refused
 from tests.harness.simulation import simulated
 
@@ -158,3 +159,73 @@ async def test_a_guest_takes_work_again_if_the_replica_that_was_destroying_it_di
     await world.kill_server("b")
     await asyncio.gather(destroying, return_exceptions=True)
     assert await world.write("later", at="a", within=90) == ["later"]
+
+
+@simulated(shared=True, heartbeat_interval=0.5)
+async def test_an_owner_that_is_cut_off_does_not_reopen_a_guest_that_another_is_stopping(world):
+    await world.start_server("b")
+    await world.create(provider="cloud")
+    world.routes["a"].cut = True
+    world.cloud.always["stop"] = Slow(3)
+    stopping = asyncio.create_task(world.call("stop", at="b"))
+    await sleep(2)
+    with refused("STORE_UNAVAILABLE"):
+        await world.write("after the files were saved", at="a")
+    await stopping
+
+
+@simulated(shared=True)
+async def test_a_sandbox_that_falls_idle_while_the_store_is_down_still_takes_work(world):
+    await world.create(provider="cloud", idle_timeout=20)
+    world.routes["a"].cut = True
+    await sleep(100)
+    assert await world.write("late") == ["late"]
+
+
+@simulated(shared=True)
+async def test_a_slow_undrain_does_not_undo_the_drain_of_a_later_destroy(world):
+    await world.start_server("b")
+    await world.create(provider="cloud")
+    instance, undrain, sent = world.instance(), FakeGuest.undrain, asyncio.Event()
+
+    async def slowly(guest, *arguments, **options):
+        sent.set()
+        await sleep(1)
+        await undrain(guest, *arguments, **options)
+
+    with mock.patch.object(FakeGuest, "undrain", slowly):
+        instance.draining = True
+        await sent.wait()
+        world.cloud.always["destroy"] = Slow(5)
+        with mock.patch.object(world.database.notifications, "deliver"):
+            await world.call("destroy", at="b", within=2)
+    assert instance.draining
+
+
+@simulated(shared=True)
+async def test_an_owner_that_is_cut_off_does_not_bring_back_old_secrets(world):
+    await world.start_server("b")
+    await world.create(provider="cloud", secret_env={"KEY": "old"})
+    world.routes["a"].cut = True
+    await world.call("update", SandboxUpdate(secret_env={"KEY": "new"}), at="b")
+    world.instance().links[0].abort("cut")
+    await sleep(60)
+    world.routes["a"].cut = False
+    await sleep(60)
+    assert world.instance().config.secret_env == {"KEY": "new"}
+    assert await world.write("back", at="a") == ["back"]
+
+
+@pytest.mark.parametrize("dies", [False, True])
+@simulated(shared=True)
+async def test_after_an_outage_of_the_store_each_replica_has_time_to_return(world, dies):
+    await world.start_server("b")
+    await world.create(provider="cloud")
+    owner = world.record().owner
+    world.routes["a"].cut = world.routes["b"].cut = True
+    await sleep(60)
+    world.routes["b"].cut = False
+    await sleep(8)
+    world.routes["a"].cut = dies
+    await sleep(30)
+    assert (world.record().owner != owner) == dies

@@ -145,7 +145,6 @@ class Connection:
                     await handshake.refuse(refused.refusal, line)
                 else:
                     await self._relayed.write(refusal_page(refused.refusal, line))
-        await self._sandbox.journal(contact)
 
     async def _log(self, line: str) -> None:
         await self._instance.guest.append_log(line, Deadline.after(_STEP_SECONDS))

@@ -63,6 +63,8 @@ class Replica:
     _instances: ActiveInstances
     _tasks: OwnedTasks
     alarm: Alarm
+    _renewal_time: float | None = None
+    _patient_until: float = 0
 
     async def enter(self) -> None:
         """Take a lease, and make the cleanups that this server held before its restart due at once."""
@@ -79,6 +81,19 @@ class Replica:
 
     async def renew_lease(self) -> None:
         await self._lease(self._settings.replica_lease, STORE_SECONDS)
+        now = self._clock.now()
+        if self._has_missed_renewal(now):
+            self._patient_until = now + self._settings.replica_lease
+        self._renewal_time = now
+
+    def _has_missed_renewal(self, now: float) -> bool:
+        """A renewal is due every third of a lease."""
+        return self._renewal_time is not None and now - self._renewal_time > self._settings.replica_lease / 2
+
+    def _may_take_over(self) -> bool:
+        """What kept this server from the store may have kept the others too. They get a lease's time."""
+        now = self._clock.now()
+        return not self._database.shared or (now >= self._patient_until and not self._has_missed_renewal(now))
 
     async def leave(self) -> None:
         """Let the others take over now, rather than when the lease lapses."""
@@ -110,7 +125,7 @@ class Replica:
         known = {instance.record.uid: instance.record.version for instance in self._instances}
         stale = (known.keys() - active.keys()) | self._ledger.watched
         for uid, (owner, version) in active.items():
-            if owner not in living:
+            if owner not in living and self._may_take_over():
                 await self._ledger.change(uid, partial(_take_over, owner))
             elif known.get(uid, -1 if owner == me else version) != version:
                 stale.add(uid)

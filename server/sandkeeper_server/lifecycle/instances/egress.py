@@ -7,6 +7,7 @@ from functools import partial
 
 from sandkeeper_server.errors import SandkeeperError, ShuttingDown
 from sandkeeper_server.lifecycle.concurrency import backoff
+from sandkeeper_server.lifecycle.instances.refusals import Refusals
 from sandkeeper_server.lifecycle.ledger import Ledger, not_found
 from sandkeeper_server.lifecycle.rules import contacts
 from sandkeeper_server.lifecycle.rules.contacts import Contact
@@ -38,7 +39,12 @@ class SandboxEgress:
     """It lasts for as long as `policy_of` its record stays the same."""
 
     def __init__(
-        self, record: SandboxRecord, authority: Authority | None, vault: Vault, ledger: Ledger
+        self,
+        record: SandboxRecord,
+        authority: Authority | None,
+        vault: Vault,
+        ledger: Ledger,
+        refusals: Refusals,
     ) -> None:
         self.record = record
         """The latest. The instance's link keeps it so."""
@@ -48,6 +54,7 @@ class SandboxEgress:
         self._authority = authority
         self._vault = vault
         self._ledger = ledger
+        self._refusals = refusals
         self._opened = "", SandboxSecrets()
         self._journaling = asyncio.Lock()
 
@@ -67,6 +74,9 @@ class SandboxEgress:
 
     async def journal(self, contact: Contact) -> None:
         """Returns once its event is committed, or if it needs none. It waits out a failure of the store."""
+        if contact.refusal and contacts.is_news(contact, self.record):
+            await self._refusals.journal(self.record.uid, contact)
+            return
         for pause in backoff(0.5, 5):
             if not contacts.is_news(contact, self.record):
                 return

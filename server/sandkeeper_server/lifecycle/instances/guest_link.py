@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from sandkeeper_server.deadline import Deadline
-from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.errors import Reason, SandkeeperError
 from sandkeeper_server.lifecycle.concurrency import join
 from sandkeeper_server.lifecycle.instances.egress import EgressService, SandboxEgress, policy_of
+from sandkeeper_server.lifecycle.instances.refusals import Refusals
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.link.actors import ActorStamps
 from sandkeeper_server.link.guest import Guest, GuestConfig
@@ -37,6 +37,7 @@ class GuestLink:
     _actors: ActorStamps
     _egress_service: EgressService
     _ledger: Ledger
+    _refusals: Refusals
     _tasks: OwnedTasks
     history: bytes = b""
     """The launch of a restored instance sets it, for the guest's first configuration."""
@@ -103,6 +104,9 @@ class GuestLink:
                     guest.link.stamp_actor = partial(self._actors.stamp, self._name.sandbox_uid)
             except OSError as error:
                 raise LinkLost(str(error)) from None
+        if self._configured is None and self._owned_record is not None and not self._owned_record.host:
+            # Another replica may have taken it over unknown to this one, and sent it newer secrets.
+            await self._ledger.refresh(self._name.sandbox_uid, deadline)
         if self._owned_record is not None:
             await self._configure(guest, self._owned_record, deadline)
 
@@ -139,7 +143,9 @@ class GuestLink:
             return
         self._configured = record.sealed_secrets, network
         if config.proxy and self._egress is None:
-            served = self._served = SandboxEgress(record, self._authority, self._vault, self._ledger)
+            served = self._served = SandboxEgress(
+                record, self._authority, self._vault, self._ledger, self._refusals
+            )
             served.record = self._owned_record
             self._egress = self._tasks.spawn(self._proxy(guest, served), f"egress {record.instance_id}")
 
@@ -154,8 +160,12 @@ class GuestLink:
         leave_trace()
         while not guest.closed:
             try:
-                with suppress(SandkeeperError):
-                    await self._egress_service.serve(guest, served)
+                await self._egress_service.serve(guest, served)
+            except SandkeeperError as error:
+                if error.reason is Reason.INTERRUPTED and not served.record.host:
+                    # Another replica has configured the guest. If this one owns it, `reach` does so anew.
+                    self._stop_egress()
+                    return
             except Exception:
                 logger.exception("the egress proxy of instance %s failed", guest.instance_id)
             await asyncio.sleep(_EGRESS_RETRY_SECONDS)

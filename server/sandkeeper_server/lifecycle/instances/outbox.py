@@ -16,6 +16,7 @@ from pydantic import Field
 from sandkeeper_guest.protocol.limits import GENERATION_SHIFT
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.lifecycle.instances.active import ActiveInstance
+from sandkeeper_server.lifecycle.instances.refusals import Refusals
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.rules import changes
 from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
@@ -47,6 +48,7 @@ class _Subject(Reply):
 class Outbox:
     _ledger: Ledger
     _actors: ActorStamps
+    _refusals: Refusals
 
     async def follow(self, instance: ActiveInstance, guest: Guest) -> None:
         """Runs until the link is lost. Notices of health or of the main command wake the supervisor."""
@@ -60,6 +62,7 @@ class Outbox:
 
     async def collect(self, record: SandboxRecord, guest: Guest, deadline: Deadline) -> None:
         """Until none is left, since work that is under way can end during a commit."""
+        await self._refusals.flush(record.uid)
         after = record.outbox_position
         while notices := await guest.read_outbox(after, deadline):
             await self._commit(record.uid, notices)

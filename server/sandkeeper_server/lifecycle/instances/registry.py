@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sandkeeper_server.lifecycle.instances.active import ActiveInstance
 from sandkeeper_server.lifecycle.instances.egress import EgressService
 from sandkeeper_server.lifecycle.instances.guest_link import GuestLink
+from sandkeeper_server.lifecycle.instances.refusals import Refusals
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.placement import Placement
 from sandkeeper_server.link.actors import ActorStamps
@@ -22,6 +23,7 @@ class ActiveInstances:
     _actors: ActorStamps
     _egress: EgressService
     _ledger: Ledger
+    _refusals: Refusals
     _placement: Placement
     _tasks: OwnedTasks
     _by_uid: dict[str, ActiveInstance] = field(default_factory=dict)
@@ -52,7 +54,14 @@ class ActiveInstances:
         if instance is None:
             name = Instance(uid, record.instance_id)
             link = GuestLink(
-                name, provider, self._vault, self._actors, self._egress, self._ledger, self._tasks
+                name,
+                provider,
+                self._vault,
+                self._actors,
+                self._egress,
+                self._ledger,
+                self._refusals,
+                self._tasks,
             )
             instance = ActiveInstance(record, provider, link, self._ledger, self._server_id)
             self._by_uid[uid] = self._by_id[record.tenant, record.sandbox_id] = instance

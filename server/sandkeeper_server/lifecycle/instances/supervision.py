@@ -116,7 +116,7 @@ class Supervisor:
             guest = await instance.link.reach(deadline)
             status = await guest.status(deadline)
             if status.draining:
-                await self._undrain(guest, deadline)
+                await self._undrain(guest, status, deadline)
         except SandkeeperError:
             if instance.link.connected is not None:
                 await self._ask_provider()
@@ -128,19 +128,22 @@ class Supervisor:
             self._followers.spawn(self._follow_outbox(guest), f"outbox {guest.instance_id}")
         return guest, status
 
-    async def _undrain(self, guest: Guest, deadline: Deadline) -> None:
+    async def _undrain(self, guest: Guest, seen: GuestStatus, deadline: Deadline) -> None:
         """Have the guest take work again, after a stop that was abandoned or never committed.
 
         Another replica may be stopping or destroying it unknown to this one. Rereading the record then
-        cancels this stage, or shows how long to leave the guest alone.
+        cancels this stage, or shows how long to leave the guest alone. If it cannot be read, the guest stays
+        drained: work that came after a stop had saved the files would be lost.
         """
         if self._has_replicas:
-            with suppress(SandkeeperError):
+            try:
                 await self._ledger.refresh(
                     self._instance.record.uid, deadline.within(deadline.remaining() / 2)
                 )
+            except SandkeeperError:
+                return
         if not self._instance.removals and self._instance.record.drained_until <= self._clock.now():
-            await guest.undrain(deadline)
+            await guest.undrain(deadline, seen=seen)
 
     def _until_heartbeat(self) -> float:
         """Sandboxes' heartbeats are aligned to common ticks, so that the server wakes less often."""
@@ -229,6 +232,8 @@ class Supervisor:
                 return changes.destroy(record, ctx, EventReason.IDLE, collected=True)
             return changes.order_stop(record, ctx, EventReason.IDLE)
 
+        # While the store is down a drain could not become a stop, and would only turn work away.
+        await self._ledger.refresh(instance.record.uid, deadline)
         if (await guest.drain(ending.idle_for, deadline)).draining:
             if ending.action is IdleAction.DESTROY:
                 await self._outbox.collect(instance.record, guest, deadline)
