@@ -117,7 +117,7 @@ def main(name, seconds, results):
     signal.signal(signal.SIGPROF, _too_slow)
     options = [f"-dict={dictionary}", f"-max_len={MAX_INPUT_BYTES}", f"-artifact_prefix={results}/"]
     atheris.Setup(
-        [sys.argv[0], str(corpus), "-timeout=60", "-len_control=0", *options],
+        [sys.argv[0], str(corpus), "-timeout=60", "-handle_xfsz=0", "-len_control=0", *options],
         Run(target.check, int(seconds), Path(results)).try_input,
         custom_mutator=partial(_mutate, target.TOKENS),
     )
