@@ -37,16 +37,16 @@ class DiskUse:
 class VolumeUse(DiskUse):
     """Nothing says who wrote what, so one that is over its limit and has grown ends all who may write it."""
 
-    def judge_writers(self, used: int, limit: int, *, exist: bool) -> str | None:
+    def admit_writer(self, used: int) -> None:
+        """Take the measurement that a new writer was let in by. It answers only for growth from there."""
+        self.least = used
+
+    def judge_writers(self, used: int, limit: int) -> str | None:
         """Take a measurement. If the writers must be killed, returns what the volume did, for `verdict`."""
-        is_offence = self.judge(used, limit) is not None
-        # Later writers answer only for later growth, and killed ones may write a little more.
-        if not exist:
-            self.least = used
-        elif is_offence:
-            self.least = None
-            return f"has {describe_use(used)}, over its limit of {limit}"
-        return None
+        if self.judge(used, limit) is None:
+            return None
+        self.least = None  # The killed ones may write a little more.
+        return f"has {describe_use(used)}, over its limit of {limit}"
 
     @staticmethod
     def verdict(volume: str, offence: str) -> str:

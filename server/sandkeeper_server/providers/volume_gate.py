@@ -29,7 +29,7 @@ _SLOW_SHARE = 0.1
 class _Account:
     used: int = 0
     stands_until: float = 0
-    measuring: asyncio.Task[None] | None = None
+    measuring: asyncio.Task[int | None] | None = None
     ceiling: int | None = None
     """While it is full, the size past which even `allow_full` is refused."""
 
@@ -42,19 +42,20 @@ class VolumeGate:
     _now: Callable[[], float] = time.monotonic
     _accounts: defaultdict[str, _Account] = field(default_factory=lambda: defaultdict(_Account))
 
-    async def admit(self, request: StartRequest) -> None:
-        """Raises VOLUME_FULL."""
+    async def admit(self, request: StartRequest) -> dict[str, int]:
+        """Raises VOLUME_FULL. Returns the bytes, by uid, of the volumes that it could measure just now."""
         volumes = {} if request.only_collects else request.written_volumes
-        if measuring := [task for volume in volumes.values() if (task := self._refresh(volume))]:
-            await asyncio.wait(measuring, timeout=_WAIT_SECONDS)
+        measuring = {task: volume.uid for volume in volumes.values() if (task := self._refresh(volume))}
+        done = (await asyncio.wait(measuring, timeout=_WAIT_SECONDS))[0] if measuring else set()
         for mount in request.spec.mounts:
             if not mount.read_only and mount.volume_id in volumes:
                 self._judge(mount.volume_id, volumes[mount.volume_id], allow_full=mount.allow_full)
+        return {measuring[task]: used for task in done if (used := task.result()) is not None}
 
     def forget(self, uid: str) -> None:
         self._accounts.pop(uid, None)
 
-    def _refresh(self, volume: ProviderVolume) -> asyncio.Task[None] | None:
+    def _refresh(self, volume: ProviderVolume) -> asyncio.Task[int | None] | None:
         """The measurement to wait for, if one is needed. Starts that come together share it."""
         account = self._accounts[volume.uid]
         if self._now() < account.stands_until:
@@ -63,17 +64,18 @@ class VolumeGate:
             account.measuring = self._tasks.spawn(self._update(volume, account), f"measure {volume.uid}")
         return account.measuring
 
-    async def _update(self, volume: ProviderVolume, account: _Account) -> None:
+    async def _update(self, volume: ProviderVolume, account: _Account) -> int | None:
         began = self._now()
         try:
             account.used = await self._measure(volume.uid)
         except (SandkeeperError, OSError) as error:
             logger.warning("cannot measure volume %s: %s", volume.uid, error)
-            return
+            return None
         if account.used <= volume.size_bytes:
             account.ceiling = None
             if (spent := self._now() - began) > _SLOW_SECONDS:
                 account.stands_until = began + spent / _SLOW_SHARE
+        return account.used
 
     def _judge(self, name: str, volume: ProviderVolume, *, allow_full: bool) -> None:
         account = self._accounts[volume.uid]

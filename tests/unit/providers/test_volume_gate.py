@@ -32,7 +32,7 @@ class Volume:
             only_collects=only_collects,
         )
         try:
-            await self.gate.admit(request)
+            self.measured = await self.gate.admit(request)
         except ProviderError as error:
             if error.reason is not Reason.VOLUME_FULL:
                 raise
@@ -55,6 +55,7 @@ async def test_a_volume_can_be_emptied_each_time_that_it_fills():
     volume = Volume()
     for volume.used in (110, 5000):
         assert (await volume.admits(), await volume.admits(allow_full=True)) == (False, True)
+        assert volume.measured == {"uid": volume.used}
         volume.used = 100
         assert await volume.admits()
 
@@ -77,6 +78,7 @@ async def test_a_measurement_that_outlasts_a_start_serves_the_next(monkeypatch):
     volume.used = 101
     volume.answers.clear()
     assert await volume.admits()
+    assert not volume.measured
     volume.answers.set()
     await asyncio.sleep(0)
     volume.answers.clear()

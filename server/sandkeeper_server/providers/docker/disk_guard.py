@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from sandkeeper_guest.protocol.limits import RECORD_FILES, UNCOUNTED_RECORD_BYTES
 from sandkeeper_guest.storage import STATE_DIRECTORY
@@ -42,8 +42,6 @@ class DiskGuard:
         self._verdicts: dict[str, str] = {}
         self._volumes: dict[str, VolumeUse] = {}
         self._measuring_volumes = asyncio.Lock()
-        self._written: set[str] = set()
-        """The volumes that have had a writer since they were last measured."""
 
     def began_empty(self, name: str) -> None:
         self._uses[name] = DiskUse(least=0)
@@ -51,8 +49,10 @@ class DiskGuard:
     def volume_began_empty(self, volume: str) -> None:
         self._volumes.setdefault(volume, VolumeUse(least=0))
 
-    def watch_volumes(self, volumes: Iterable[str]) -> None:
-        self._written.update(volumes)
+    def admit_writer(self, measured: Mapping[str, int]) -> None:
+        """`measured` is from `VolumeGate.admit`."""
+        for uid, used in measured.items():
+            self._volumes.setdefault(self._names.volume(uid), VolumeUse()).admit_writer(used)
 
     def forget_volume(self, volume: str) -> None:
         self._volumes.pop(volume, None)
@@ -91,7 +91,6 @@ class DiskGuard:
         ended = set(self._uses)
         writers: defaultdict[str, dict[str, str]] = defaultdict(dict)
         limits: dict[str, int] = {}
-        written, self._written = self._written, set()
         filters = json.dumps({"label": [self._names.label_filter, DISK_LABEL]})
         for container in await self._engine.client.containers.list(filters=filters):
             for name in filter(self._names.instance, container["Names"]):
@@ -106,20 +105,16 @@ class DiskGuard:
                         await self._inspect(name[1:], limit)
         for name in ended:
             del self._uses[name]
-        self._written.update(writers)
-        if written or writers:
-            await self._inspect_volumes(written, writers, limits)
+        if writers:
+            await self._inspect_volumes(writers, limits)
 
-    async def _inspect_volumes(
-        self, written: set[str], writers: dict[str, dict[str, str]], limits: dict[str, int]
-    ) -> None:
+    async def _inspect_volumes(self, writers: dict[str, dict[str, str]], limits: dict[str, int]) -> None:
         """`writers` has, for each volume, the containers that may write it, each with the volume's id."""
         for name, used in (await self._volume_sizes()).items():
-            # One whose first writer began during this round waits for the next.
-            if not (name in writers or (name in written and name not in self._written)):
+            if name not in writers:
                 continue
             use = self._volumes.setdefault(name, VolumeUse())
-            if offence := use.judge_writers(used, limits.get(name, 0), exist=name in writers):
+            if offence := use.judge_writers(used, limits[name]):
                 for container, volume_id in writers[name].items():
                     await self._kill(container, use.verdict(volume_id, offence))
 

@@ -221,7 +221,7 @@ class DockerProvider(SandboxProvider):
         name = self._names.container(instance)
         existing = await self._find(instance.sandbox_uid)
         if instance not in existing:
-            await self._volume_gate.admit(request)
+            self._disk.admit_writer(await self._volume_gate.admit(request))
         if instance in existing:
             found = await self._engine.inspect(name)
             if found is None or found["State"]["Status"] != "created":
@@ -237,7 +237,6 @@ class DockerProvider(SandboxProvider):
                 await self._destroy(instance.sandbox_uid)
             await self._create(request, deadline)
         await self._volumes.require_no_links(name, request)
-        self._disk.watch_volumes(self._writes(request))
         container = self._engine.container(name)
         if (await container.show())["Config"]["Labels"][LINK_LABEL] == "socket":
             await self._sockets.hand_over(instance, container.start, lambda: self._is_running(instance))

@@ -160,19 +160,17 @@ class LocalProvider(SandboxProvider):
         )
         if is_repeat:
             return await self._instances.describe(instance)
-        await self._volume_gate.admit(request)
+        self._volume_guard.admit_writer(await self._volume_gate.admit(request))
         await self._instances.end(uid)
         if has_files and not request.resume:
             # A restore should not take longer for all that it throws away.
             await self._threads.run(self._discard, self._storage.discard_sandbox, uid)
             self._empty_trash_later(uid)
         try:
-            info = await self._launches.launch(request, deadline)
+            return await self._launches.launch(request, deadline)
         finally:
             if self._launches.is_copy(request):
                 self._empty_trash_later(uid)
-        self._volume_guard.watch(request.written_volumes.values())
-        return info
 
     def _discard(self, discard: Callable[[str], None], uid: str) -> None:
         discard(uid)

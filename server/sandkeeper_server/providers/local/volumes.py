@@ -8,7 +8,7 @@ wrong database must find none.
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,6 @@ from sandkeeper_server.providers.local.instances import Instances, Record
 from sandkeeper_server.providers.local.storage import Storage
 from sandkeeper_server.providers.local.threads import Threads
 from sandkeeper_server.providers.local.trees import Trees
-from sandkeeper_server.spec import ProviderVolume
 
 logger = logging.getLogger(__name__)
 
@@ -79,19 +78,19 @@ class VolumeGuard:
         self._trees = trees
         self._threads = threads
         self._accounts: dict[str, _Account] = {}
-        self._watched: dict[str, ProviderVolume] = {}
-        """By uid, those that have had a writer since they were last measured."""
 
     def began_empty(self, uid: str) -> None:
         self._accounts[uid] = _Account(least=0)
 
-    def watch(self, volumes: Iterable[ProviderVolume]) -> None:
-        """Call it for a new writer, which may have ended by the next inspection."""
-        self._watched |= {volume.uid: volume for volume in volumes}
+    def admit_writer(self, measured: Mapping[str, int]) -> None:
+        """`measured` is from `VolumeGate.admit`."""
+        for uid, used in measured.items():
+            account = self._accounts.setdefault(uid, _Account())
+            account.admit_writer(used)
+            account.used = max(account.used, used)
 
     def forget(self, uid: str) -> None:
         self._accounts.pop(uid, None)
-        self._watched.pop(uid, None)
 
     def has_writers(self, uid: str) -> bool:
         return uid in self._writers()
@@ -102,30 +101,26 @@ class VolumeGuard:
 
     async def inspect(self, consumed: int, *, everyone: bool, is_scarce: bool) -> None:
         """`consumed` is the sum of every fall in the disk's free space so far."""
-        for record in list(self._instances.records.values()):
-            if record.written_volumes:  # This runs four times a second, over thousands.
-                self.watch(record.written_volumes.values())
         due = []
-        for uid, volume in self._watched.items():
+        for uid, [(name, record), *_] in self._writers().items():
+            volume = record.written_volumes[name]
             account = self._accounts.setdefault(uid, _Account())
             room = 0 if is_scarce else volume.size_bytes - account.used
             if everyone or account.least is None or consumed - account.consumed_then > max(room, SLACK_BYTES):
                 due.append((volume, account))
         for start in range(0, len(due), _BATCH):
-            batch, earlier = due[start : start + _BATCH], self._writers()
+            batch = due[start : start + _BATCH]
             sizes = await self._trees.measure([self._files.files(volume.uid).parent for volume, _ in batch])
             writers, guilty = self._writers(), {}
             for (volume, account), size in zip(batch, sizes, strict=True):
-                used, uid = UNMEASURABLE if size is None else size, volume.uid
-                why = account.judge_writers(used, volume.size_bytes, exist=uid in writers)
+                used = UNMEASURABLE if size is None else size
+                why = account.judge_writers(used, volume.size_bytes)
                 if not why and is_scarce and account.was_scarce and used > account.used + SLACK_BYTES:
                     why = "grew while the host's disk is nearly full"
                 account.used, account.consumed_then, account.was_scarce = used, consumed, is_scarce
-                if uid not in earlier and uid not in writers:
-                    self._watched.pop(uid, None)
                 if why:
-                    guilty[uid] = why
-            # Only now, since a writer that began during a kill would be missing from `writers`.
+                    guilty[volume.uid] = why
+            # Only now, since a writer may be admitted during a kill, with a newer measurement than these.
             for uid, why in guilty.items():
                 await self._kill(writers.get(uid, ()), why)
 
@@ -139,6 +134,7 @@ class VolumeGuard:
         """By a volume's uid, the instances that may write it, each with the id by which it knows it."""
         writers = defaultdict(list)
         for record in list(self._instances.records.values()):
-            for name, volume in record.written_volumes.items():
-                writers[volume.uid].append((name, record))
+            if record.written_volumes:  # This runs four times a second, over thousands.
+                for name, volume in record.written_volumes.items():
+                    writers[volume.uid].append((name, record))
         return writers

@@ -167,3 +167,17 @@ async def test_a_volume_that_grows_past_its_limit_ends_its_writers_and_not_those
     disk.measured.clear()
     await disk.tick(61)
     assert disk.measured == ["bystander"]
+
+
+async def test_a_writer_that_is_let_into_a_full_volume_is_not_blamed_for_one_that_was_never_seen(disk):
+    disk.volumes.began_empty("volume")
+    disk.sizes["volume"] = 70
+    disk.volumes.admit_writer({"volume": 70 * MIB})
+    disk.start_writer("cleaner")
+    await disk.tick()
+    assert not disk.killed
+
+    disk.sizes["volume"] = 80
+    await disk.tick()
+
+    assert disk.killed == ["cleaner"]
