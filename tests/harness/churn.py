@@ -15,15 +15,21 @@ from google.protobuf import symbol_database
 
 from tests.harness.waiting import PATIENCE, wait_for
 
+_SUBJECTS = {
+    "sandbox.started": "instance_id",
+    "sandbox.stopped": "instance_id",
+    "sandbox.restored": "snapshot_id",
+    "snapshot.created": "snapshot_id",
+    "session.created": "session_id",
+    "session.deleted": "session_id",
+    "command.finished": "command_id",
+}
+
 
 def fact_of(event):
     """What an event reports, without the fields that would make a repeat look new."""
-    subject = event.data.command_id
-    if event.event_type in ("sandbox.started", "sandbox.stopped"):
-        subject = event.data.instance_id
-    elif event.event_type == "snapshot.created":
-        subject = event.data.snapshot_id
-    return event.uid, event.event_type, subject
+    subject = _SUBJECTS.get(event.event_type)
+    return event.uid, event.event_type, getattr(event.data, subject) if subject else ""
 
 
 class Churn:
@@ -92,8 +98,8 @@ class Churn:
 
 
 def send(server, method, timeout, **fields):
-    """Any unary RPC of SandboxService or SessionService, by its name."""
-    stub = server.sandboxes if hasattr(server.sandboxes, method) else server.sessions
+    """Any unary RPC of SandboxService, SessionService or VolumeService, by its name."""
+    [stub] = (each for each in (server.sandboxes, server.sessions, server.volumes) if hasattr(each, method))
     request_type = symbol_database.Default().GetSymbol(f"sandkeeper.v1.{method}Request")
     return getattr(stub, method)(request_type(**fields), timeout=timeout)
 

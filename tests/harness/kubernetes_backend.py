@@ -59,28 +59,32 @@ class Namespace:
         return path
 
 
-def _volume(cluster, number):
+def persistent_volume(cluster, name):
     """The cluster has no provisioner. Each of these serves one claim, on either node."""
     spec = {
         "capacity": {"storage": "10Gi"},
         "accessModes": ["ReadWriteOnce"],
-        "hostPath": {"path": f"{cluster.directory}/volumes/{number}", "type": "DirectoryOrCreate"},
+        "hostPath": {"path": f"{cluster.directory}/volumes/{name}", "type": "DirectoryOrCreate"},
     }
-    metadata = {"name": f"for-sandboxes-{number}"}
+    metadata = {"name": f"for-sandboxes-{name}"}
     return {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec}
+
+
+def settings_for(cluster, image):
+    return {
+        "kubernetes_enabled": True,
+        "kubernetes_kubeconfig": str(cluster.kubeconfig),
+        "kubernetes_namespace": NAMESPACE,
+        "kubernetes_default_image": image,
+        "kubernetes_init_image": BUSYBOX,
+    }
 
 
 @contextmanager
 def backend(directory, cluster):
-    cluster.apply(*(_volume(cluster, number) for number in range(8)))
+    cluster.apply(*(persistent_volume(cluster, number) for number in range(8)))
     cluster.import_image(DEBIAN, partial(docker_images.write_debian, more=["python3"]))
-    settings = {
-        "kubernetes_enabled": True,
-        "kubernetes_kubeconfig": str(cluster.kubeconfig),
-        "kubernetes_namespace": make_namespace(cluster, NAMESPACE),
-        "kubernetes_default_image": DEBIAN,
-        "kubernetes_init_image": BUSYBOX,
-    }
-    found = KubernetesBackend(settings=settings, spec={"provider": "kubernetes"})
+    make_namespace(cluster, NAMESPACE)
+    found = KubernetesBackend(settings=settings_for(cluster, DEBIAN), spec={"provider": "kubernetes"})
     found.cluster = cluster
     yield found

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -31,7 +32,7 @@ class Postgres:
 
     def __init__(self, programs, directory):
         self._programs = programs
-        self._directory = directory
+        self.directory = directory
         self.socket_path = directory / ".s.PGSQL.5432"
         self._url = f"postgresql://sandkeeper@{quote(str(directory), safe='')}:5432/postgres"
         self._as_user = []
@@ -43,12 +44,13 @@ class Postgres:
         assert self._spawn("initdb", *options).wait() == 0, self._log()
 
     def start(self):
-        options = ["-k", self._directory, "-h", "", "-p", "5432", "-F", "-c", "deadlock_timeout=100ms"]
+        options = ["-k", self.directory, "-h", "", "-p", "5432", "-F", "-c", "deadlock_timeout=100ms"]
         self._process = self._spawn("postgres", *options)
         wait_for(self._accepts_connections)
 
-    def stop(self):
-        self._process.send_signal(signal.SIGINT)
+    def stop(self, how=signal.SIGINT):
+        """SIGQUIT is a crash: the next start recovers from its log."""
+        self._process.send_signal(how)
         self._process.wait()
 
     def create_database(self):
@@ -59,9 +61,9 @@ class Postgres:
         return f"{self._url}?options=-csearch_path%3D{name}"
 
     def _spawn(self, program, *options):
-        with open(self._directory / "log", "a") as log:
-            command = [*self._as_user, self._programs / program, "-D", self._directory / "data", *options]
-            return subprocess.Popen(command, stdout=log, stderr=log, cwd=self._directory)
+        with open(self.directory / "log", "a") as log:
+            command = [*self._as_user, self._programs / program, "-D", self.directory / "data", *options]
+            return subprocess.Popen(command, stdout=log, stderr=log, cwd=self.directory)
 
     def _accepts_connections(self):
         assert self._process.poll() is None, self._log()
@@ -72,11 +74,11 @@ class Postgres:
         return True
 
     def _log(self):
-        return (self._directory / "log").read_text()
+        return (self.directory / "log").read_text()
 
 
-@pytest.fixture(scope="session")
-def postgres():
+@contextmanager
+def running_postgres():
     programs = find_programs()
     if not programs:
         pytest.skip("PostgreSQL is not installed (apt-get install postgresql)")
@@ -84,8 +86,16 @@ def postgres():
     with tempfile.TemporaryDirectory(prefix="sandkeeper-postgres-", dir="/tmp") as directory:
         server = Postgres(programs, Path(directory))
         server.start()
+        try:
+            yield server
+        finally:
+            server.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as server:
         yield server
-        server.stop()
 
 
 @pytest.fixture
