@@ -2,13 +2,12 @@
 
 import itertools
 import time
+from dataclasses import replace
 
 import grpc
 
-from sandkeeper.v1.file_service_pb2 import WriteFileRequest
-from tests.faults.history import Call, content_of
-from tests.harness.churn import send
-from tests.harness.server import failure_of
+from tests.faults.history import Call
+from tests.faults.transports import METHODS, TRANSPORTS, CallFailed
 from tests.harness.waiting import PATIENCE
 
 _WORTH_REPEATING = {
@@ -18,54 +17,72 @@ _WORTH_REPEATING = {
     grpc.StatusCode.CANCELLED,
 }
 _HASTY_ATTEMPTS = 3
-_PATIENT_BUDGET = 20
-_CHUNK_BYTES = 32 << 10
+_PATIENT_BUDGET = 30
+_LONGEST_OPERATION = 5 * PATIENCE
+_SHARE_OF_HTTP = 0.3
 
 
 class GaveUp(Exception):
     pass
 
 
+def is_final(call):
+    return call.failure is None or not (call.failure.code in _WORTH_REPEATING or call.reason == "OVERLOADED")
+
+
 class Caller:
-    def __init__(self, server, serving, history, rng):
-        self._server = server
-        self._serving = serving
+    """A request is its fields by name. For an upload, `messages` are sent, and the fields only recorded."""
+
+    def __init__(self, replicas, history, rng):
+        self._replicas = replicas
         self._history = history
         self._rng = rng
 
-    def once(self, method, budget=None, **request):
-        """It waits until a server is up, since a refused connection tests nothing."""
+    def at_one_replica(self):
+        return Caller([self._rng.choice(self._replicas)], self._history, self._rng)
+
+    def once(self, method, budget=None, messages=None, **request):
+        """It follows a redirection to the sandbox's host. A stream's `response` is the list of what came."""
         budget = budget or self._random_budget()
-        self._serving.wait()
-        response = failure = None
-        began = time.monotonic()
-        try:
-            if method == "WriteFile":
-                response = self._server.files.WriteFile(_upload(**request), timeout=budget)
-            else:
-                response = send(self._server, method, budget, **request)
-        except grpc.RpcError as error:
-            failure = failure_of(error)
-        call = Call(method, request, budget, began, time.monotonic(), response, failure)
-        self._history.calls.append(call)
+        serving = [replica for replica in self._replicas if replica.serving.is_set()]
+        call = self._send(self._rng.choice(serving or self._replicas), method, budget, messages, request)
+        if call.reason == "SANDBOX_ELSEWHERE":
+            [host] = (each for each in self._replicas if each.address == call.failure.metadata["address"])
+            call = self._send(host, method, budget, messages, request)
         return call
 
     def insist(self, method, **request):
         """Returns the call that got a final answer, which may be an error."""
-        for attempt in self.attempts(f"{method} {request}"):
-            call = self.once(method, None if attempt < _HASTY_ATTEMPTS else _PATIENT_BUDGET, **request)
-            if call.failure is None or call.failure.code not in _WORTH_REPEATING:
+        for budget in self.budgets(f"{method} {_recorded(request)}"):
+            if is_final(call := self.once(method, budget, **request)):
                 return call
         raise AssertionError
 
-    def attempts(self, purpose):
-        """Counts from 0, with a growing pause, and raises `GaveUp` in the end."""
-        end = time.monotonic() + 2 * PATIENCE
+    def budgets(self, purpose):
+        """One for each attempt, with a growing pause between them. It raises `GaveUp` in the end."""
+        end = time.monotonic() + _LONGEST_OPERATION
         for attempt in itertools.count():
             if time.monotonic() > end:
                 raise GaveUp(purpose)
-            yield attempt
+            yield self._random_budget() if attempt < _HASTY_ATTEMPTS else _PATIENT_BUDGET
             time.sleep(min(0.01 * attempt, 0.5))
+
+    def _send(self, replica, name, budget, messages, request):
+        """It waits until the server is up, since a refused connection tests nothing."""
+        transport = "HTTP" if self._rng.random() < _SHARE_OF_HTTP else "gRPC"
+        method, received, failure = METHODS[name], [], None
+        replica.serving.wait()
+        began = time.monotonic()
+        try:
+            for message in TRANSPORTS[transport](replica.server, method, messages or [request], budget):
+                received.append(message)
+        except CallFailed as error:
+            failure = error.failure
+        response = None if failure or method.server_streaming else received[0]
+        timing = budget, began, time.monotonic()
+        call = Call(name, _recorded(request), *timing, response, failure, replica.number, transport)
+        self._history.calls.append(call)
+        return replace(call, response=received) if method.server_streaming else call
 
     def _random_budget(self):
         """Half are short enough to cut healthy work at any step. The rest run out only in a stall."""
@@ -74,9 +91,5 @@ class Caller:
         return self._rng.uniform(1, 3)
 
 
-def _upload(sandbox_id, path, size):
-    content = content_of(path, size)
-    yield WriteFileRequest(header={"sandbox_id": sandbox_id, "path": path})
-    for start in range(0, size, _CHUNK_BYTES):
-        yield WriteFileRequest(data=content[start : start + _CHUNK_BYTES])
-    yield WriteFileRequest(commit={})
+def _recorded(request):
+    return {name: value for name, value in request.items() if name not in ("data", "messages")}

@@ -1,4 +1,4 @@
-"""Puts one real server through the workload and the faults, lets it recover, and returns the history.
+"""Puts real servers through the workload and the faults, lets them recover, and returns the history.
 
 The seed fixes each thread's choices, but not how the threads interleave.
 """
@@ -7,103 +7,118 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 
 from sandkeeper.v1.webhook_service_pb2 import CreateWebhookRequest
-from tests.faults import machine
+from tests.faults import machine, workload
 from tests.faults.caller import Caller
+from tests.faults.databases import LEASE_SECONDS
+from tests.faults.deployment import deployed
 from tests.faults.history import History
-from tests.faults.injector import FaultInjector, gated_bubblewrap
-from tests.faults.workload import Client, Population
-from tests.harness import modal_backend
+from tests.faults.injector import FaultInjector
+from tests.faults.searches import search_files
+from tests.faults.workload.client import Client
+from tests.faults.workload.population import Population
 from tests.harness.churn import flaky, send
 from tests.harness.events import ResumingWatcher, list_events
 from tests.harness.receiver import Receiver
-from tests.harness.server import Server
 from tests.harness.waiting import PATIENCE, wait_for
 
-_CLIENTS = {"local": 6, "modal": 2}
-_SETTINGS = {
-    "claim_grace_period": "1s",
-    "stop_grace_period": "1s",
-    "heartbeat_interval": "2s",
-    "reconcile_interval": "2s",
-    "restart_backoff": "50ms",
-    "max_restart_backoff": "200ms",
-    "breaker_threshold": 1000,
-    "webhook_allowed_networks": "127.0.0.1",
-    "webhook_retry_delay": "10ms",
-    "log_level": "warning",
-}
+_PAUSE_BETWEEN_DATABASE_FAULTS = 30
 
 
-def run_with_faults(directory, seed, kills, operations, on_kill=lambda history: None):
-    """It goes on until there have been both that many kills and that many operations."""
-    history, serving, finishing = History(), threading.Event(), threading.Event()
+@dataclass(frozen=True)
+class Plan:
+    """A run goes on until there have been both that many kills and that many operations."""
 
-    def rng(name):
-        return random.Random(f"{seed} {name}")
+    seed: int
+    kills: int
+    operations: int
+    providers: tuple[str, ...] = ("local", "modal")
+    database: str = "sqlite"
 
+    def rng(self, name):
+        return random.Random(f"{self.seed} {name}")
+
+
+def run_with_faults(directory, plan, on_kill=lambda history: None):
+    history, finishing = History(), threading.Event()
     with ExitStack() as stack:
-        modal = stack.enter_context(modal_backend.stand_in(directory / "modal"))
-        receiver = stack.enter_context(Receiver(flaky(seed)))
-        settings = _SETTINGS | {"local_bubblewrap": gated_bubblewrap(directory)}
-        server = Server(directory / "server", modal_backend.backend_for(modal), **settings)
-        stack.enter_context(closing(server)).start()
-        server.webhooks.CreateWebhook(CreateWebhookRequest(url=receiver.url), timeout=PATIENCE)
-        watcher = stack.enter_context(ResumingWatcher(server))
-        stack.enter_context(machine.noting_starvation(server, history))
-        serving.set()
+        deployment = stack.enter_context(deployed(directory, plan.providers, plan.database))
+        receiver = stack.enter_context(Receiver(flaky(plan.seed)))
+        deployment.servers[0].webhooks.CreateWebhook(CreateWebhookRequest(url=receiver.url), timeout=PATIENCE)
+        watcher = stack.enter_context(ResumingWatcher(*deployment.servers))
+        stack.enter_context(machine.sampling(deployment.replicas, history))
 
-        clients = []
-        for provider, count in _CLIENTS.items():
-            population = Population(provider, size=count)
-            for number in range(count):
-                own = rng(f"{provider} {number}")
-                clients.append(Client(Caller(server, serving, history, own), population, history, own))
-        killer, injector = (
-            FaultInjector(server, serving, modal, history, rng(name)) for name in ("kill", "strike")
-        )
-
-        with ThreadPoolExecutor(len(clients) + 1) as pool:
-            work = [pool.submit(client.work_until, finishing) for client in clients]
-            work.append(pool.submit(injector.inject_until, finishing))
+        clients = list(_clients(plan, deployment, history))
+        jobs = [partial(workload.work_until, client) for client in clients]
+        jobs += _injections(plan, deployment, history)
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            work = [pool.submit(job, finishing) for job in jobs]
             try:
-                for goal in _goals(rng("goals"), kills, operations):
-                    _await_operations(history, goal, work)
-                    killer.restart_server()
-                    on_kill(history)
+                _kill_servers(plan, deployment.replicas, history, work, on_kill)
             finally:
                 finishing.set()
-                serving.set()
+                for replica in deployment.replicas:
+                    replica.serving.set()
             for future in work:
                 future.result()
-            list(pool.map(Client.clear_up, clients))
-        _record_outcome(history, server, modal, watcher, receiver)
+            list(pool.map(workload.clear_up, clients))
+        _record_outcome(history, deployment, watcher, receiver)
     return history
 
 
-def _goals(rng, kills, operations):
-    """The count of operations at each kill. Some servers die at once, and some get to do much."""
-    return [*sorted(rng.randrange(operations) for _ in range(kills - 1)), operations]
+def _clients(plan, deployment, history):
+    for provider in deployment.providers:
+        population = Population(provider)
+        for number in range(provider.clients):
+            rng = plan.rng(f"{provider.name} {number}")
+            yield Client(Caller(deployment.replicas, history, rng), deployment, population, history, rng)
 
 
-def _await_operations(history, goal, work):
-    while len(history.operations) < goal and not any(future.done() for future in work):
-        time.sleep(0.005)
+def _injections(plan, deployment, history):
+    """The database and each provider have their faults at once, so that faults overlap."""
+    targets = [(each.name, each.strikes, each.pause_between_faults) for each in deployment.providers]
+    for name, strikes, pause in [
+        *targets,
+        (plan.database, deployment.database.strikes, _PAUSE_BETWEEN_DATABASE_FAULTS),
+    ]:
+        injector = FaultInjector(history, plan.rng(f"faults of {name}"), name)
+        yield partial(injector.inject_until, strikes=strikes, longest_pause=pause)
 
 
-def _record_outcome(history, server, modal, watcher, receiver):
+def _kill_servers(plan, replicas, history, work, on_kill):
+    """Some servers die at once, and some get to do much. Some replicas stay dead beyond their leases."""
+
+    def await_operations(goal):
+        while len(history.operations) < goal and not any(future.done() for future in work):
+            time.sleep(0.005)
+        return len(history.operations) >= goal
+
+    rng = plan.rng("kills")
+    injector = FaultInjector(history, rng)
+    for goal in sorted(rng.randrange(plan.operations) for _ in range(plan.kills)):
+        if not await_operations(goal):
+            return
+        lapses = len(replicas) > 1 and rng.random() < 0.15
+        injector.restart(rng.choice(replicas), downtime=LEASE_SECONDS if lapses else 0)
+        on_kill(history)
+    await_operations(plan.operations)
+
+
+def _record_outcome(history, deployment, watcher, receiver):
     """Cleanups and deliveries get time to finish. Whether they did is for the checkers to say."""
+    server = deployment.servers[0]
 
     def is_clean():
-        uids = {event.uid for event in list_events(server, event_types=["sandbox.created"])}
-        sandboxes = send(server, "ListSandboxes", PATIENCE).sandboxes
-        snapshots = send(server, "ListSnapshots", PATIENCE).snapshots
+        uids = {event.uid for event in list_events(server, event_types=["sandbox.created"], limit=1000)}
         history.leftovers = [
-            *(f"sandbox {sandbox.sandbox_id}" for sandbox in sandboxes),
-            *(f"snapshot {snapshot.snapshot_id}" for snapshot in snapshots),
-            *machine.leftovers(server, modal, uids),
+            *(f"sandbox {each.sandbox_id}" for each in send(server, "ListSandboxes", PATIENCE).sandboxes),
+            *(f"snapshot {each.snapshot_id}" for each in send(server, "ListSnapshots", PATIENCE).snapshots),
+            *(f"volume {each.volume_id}" for each in send(server, "ListVolumes", PATIENCE).volumes),
+            *machine.leftovers(deployment, uids),
         ]
         return not history.leftovers
 
@@ -113,8 +128,9 @@ def _record_outcome(history, server, modal, watcher, receiver):
         return min(len(history.watched), len(history.delivered)) >= len(history.journal)
 
     with suppress(AssertionError):
-        wait_for(is_clean, 2 * PATIENCE)
-    history.journal = list_events(server)
+        wait_for(is_clean, 3 * PATIENCE)
+    history.journal = list_events(server, limit=1000)
     with suppress(AssertionError):
         wait_for(is_delivered)
-    history.server_log = server.log()
+    search_files(history, "the database", deployment.database.files())
+    history.server_log = "".join(each.log() for each in deployment.servers)

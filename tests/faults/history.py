@@ -8,6 +8,17 @@ from tests.harness.server import Failure
 
 AUDIT = "cat runs 2>/dev/null; echo =; sha256sum files/* 2>/dev/null; true"
 """Prints the id of each command that has run in the sandbox, once for each time, then its files."""
+FORK_LABEL = "fork"
+"""On each copy, with the id of the fork that made it."""
+
+KILL_SERVER = "kill server"
+CUT_OFF = "cut a replica off from PostgreSQL"
+KILL_GUEST = "kill guest"
+"""Where the provider keeps the files."""
+END_INSTANCE = "end instance"
+"""Where its files may go with it."""
+
+_LONGEST_QUOTE = 200
 
 
 def content_of(path, size):
@@ -20,7 +31,7 @@ def digest_of(path, size):
 
 @dataclass
 class Call:
-    """One attempt at an RPC. It has a response or a failure."""
+    """One attempt at an RPC. It has a response or a failure. A stream's messages are not kept."""
 
     method: str
     request: dict
@@ -29,26 +40,34 @@ class Call:
     ended: float
     response: object = None
     failure: Failure | None = None
+    replica: int = 0
+    transport: str = "gRPC"
 
     @property
     def sandbox_id(self):
         return self.request.get("sandbox_id", "")
 
     @property
+    def reason(self):
+        return self.failure.reason if self.failure else ""
+
+    @property
     def answered(self):
         """The server itself ended it, rather than the client's timer or a broken connection."""
-        return self.failure is None or bool(self.failure.reason)
+        return self.failure is None or bool(self.reason)
 
     @property
     def exited_zero(self):
-        return self.response.result.HasField("exit_code") and self.response.result.exit_code == 0
+        return self.failure is None and exited_zero(self.response.result)
 
     def __str__(self):
-        outcome = "OK"
-        if self.failure:
-            outcome = f"{self.failure.reason or self.failure.code}: {self.failure.message}"
+        outcome = f"{self.reason or self.failure.code}: {self.failure.message}" if self.failure else "OK"
         timing = f"at {self.began:.3f} took {self.ended - self.began:.3f} of {self.budget:.3f} s"
-        return f"{self.method} {self.request} {timing}: {outcome}"
+        return f"{self.method} {self.request} by {self.transport} to {self.replica} {timing}: {outcome}"
+
+
+def exited_zero(result):
+    return result.HasField("exit_code") and result.exit_code == 0
 
 
 @dataclass
@@ -57,20 +76,61 @@ class Fault:
     began: float
     ended: float
     instance_id: str = ""
+    replica: int | None = None
+    provider: str = ""
+
+
+@dataclass
+class Reading:
+    """Something that a client read and knew beforehand, such as a stream's output or a built file."""
+
+    subject: str
+    expected: str
+    received: str
+
+    @classmethod
+    def of(cls, subject, expected, received):
+        def summary(data):
+            if len(data) <= _LONGEST_QUOTE:
+                return repr(data)
+            return f"{len(data)} bytes, SHA-256 {hashlib.sha256(data).hexdigest()}"
+
+        return cls(subject, summary(expected), summary(received))
+
+
+@dataclass
+class Rollback:
+    """A client's snapshot of a sandbox, its change to the files, and the restore that undoes the change."""
+
+    sandbox_id: str
+    snapshot_id: str
+    saved: str
+    changed: str
+    """With `saved`, how the files look on each side of the change."""
+    began: float
+    ended: float = float("inf")
+    looks: list[tuple[float, str]] = field(default_factory=list)
+    """When the client began to look at the files after it had asked for the restore, and what it saw."""
 
 
 @dataclass
 class History:
     operations: list[str] = field(default_factory=list)
-    """The kind of each. One operation may take several calls."""
+    """The provider and kind of each. One operation may take several calls."""
     calls: list[Call] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    rollbacks: list[Rollback] = field(default_factory=list)
     starvation: list[tuple[float, float, float]] = field(default_factory=list)
-    """From when, until when, and for how many seconds the server or the clients were waiting for a core."""
+    """From when, until when, and for how many seconds a server or the clients were waiting for a core."""
+    memory: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By a server's pid, the bytes that it had in memory when it began to serve, and at its peak."""
     given_up: list[str] = field(default_factory=list)
     """Operations that no amount of retrying completed."""
     settled: dict[str, float] = field(default_factory=dict)
     """By sandbox id, when a client began to wait for its commands' events, before destroying it."""
+    searches: list[tuple[str, bool]] = field(default_factory=list)
+    """Each place that was searched for the credential, and whether it was there."""
     journal: list = field(default_factory=list)
     watched: list = field(default_factory=list)
     delivered: set[str] = field(default_factory=set)
@@ -81,11 +141,25 @@ class History:
     def acknowledged(self, *methods):
         return [call for call in list(self.calls) if call.method in methods and call.failure is None]
 
+    def faults_of(self, *kinds):
+        return [fault for fault in list(self.faults) if fault.kind in kinds]
+
+    def known_uids(self):
+        """By id, the sandboxes whose creators were told of them."""
+        created = [call.response.sandbox for call in self.acknowledged("CreateSandbox")]
+        forked = [copy for call in self.acknowledged("ForkSandbox") for copy in call.response.sandboxes]
+        return {sandbox.sandbox_id: sandbox.uid for sandbox in (*created, *forked)}
+
+    def struck_by(self, *kinds):
+        """The ids of the sandboxes that had an instance which met one of these faults."""
+        instances = {fault.instance_id for fault in self.faults_of(*kinds)}
+        return {event.sandbox_id for event in self.journal if event.data.instance_id in instances}
+
     def write_timeline(self, path):
-        entries = sorted([*self.calls, *self.faults], key=lambda entry: entry.began)
+        entries = sorted([*self.calls, *self.faults, *self.rollbacks], key=lambda entry: entry.began)
         events = (
             f"{event.timestamp.ToJsonString()} {event.sandbox_id} {event.uid} {event.event_type} "
-            f"{event.reason} {event.data.instance_id} {event.data.command_id} {event.data.message}"
+            f"{event.reason} {' '.join(str(event.data).split())}"
             for event in self.journal
         )
         path.write_text("".join(f"{line}\n" for line in (*entries, *events)))

@@ -1,0 +1,73 @@
+"""What the servers must not leave, reveal, hold or do."""
+
+import re
+
+from grpc import StatusCode
+
+from tests.faults.history import END_INSTANCE, KILL_GUEST
+from tests.harness.internet import TOKEN
+
+MOST_GROWTH_BYTES = 200 << 20
+"""One burst of input is nearly this much, and a server that took it all would hold it twice."""
+
+_EXPECTED_REASONS = {
+    *("DEADLINE_EXCEEDED", "LINK_LOST", "PROVIDER_UNAVAILABLE", "INTERRUPTED", "INSTANCE_CHANGED"),
+    *("SNAPSHOT_NOT_FOUND", "SANDBOX_NOT_FOUND", "FILES_LOST", "SANDBOX_NOT_RUNNING", "START_FAILED"),
+    *("STORE_UNAVAILABLE", "SANDBOX_ELSEWHERE", "OVERLOADED"),
+}
+_ALSO_EXPECTED = {
+    "BuildSnapshot": {"BUILD_CONTEXT_NOT_FOUND"},
+    "DeleteSession": {"SESSION_NOT_FOUND"},
+    "DeleteVolume": {"VOLUME_IN_USE", "VOLUME_NOT_FOUND"},
+    "WriteStdin": {"STDIN_CLOSED"},
+}
+
+
+def nothing_leaks(history):
+    for leftover in history.leftovers:
+        yield f"left behind: {leftover}"
+
+
+def no_credential_is_revealed(history):
+    for place, was_found in history.searches:
+        if was_found:
+            yield f"it is in {place}"
+    if TOKEN in history.server_log:
+        yield "it is in a server's log"
+    for event in history.journal:
+        if TOKEN.encode() in event.SerializeToString():
+            yield f"it is in the event {event.event_type} of {event.sandbox_id}"
+    for call in history.calls:
+        answer = call.response.SerializeToString() if call.response else str(call.failure).encode()
+        if TOKEN.encode() in answer:
+            yield f"it is in the answer to {call}"
+
+
+def memory_is_bounded(history):
+    for pid, (first, peak) in history.memory.items():
+        if peak - first > MOST_GROWTH_BYTES:
+            yield f"the server {pid} grew from {first >> 20} MiB to {peak >> 20} MiB"
+
+
+def nothing_else_goes_wrong(history):
+    """Each error and each death must be one that the faults, or the clients' races, explain."""
+    destroyed = {}
+    for call in history.calls:
+        if call.method == "DestroySandbox":
+            destroyed[call.sandbox_id] = min(call.began, destroyed.get(call.sandbox_id, call.began))
+    for call in history.calls:
+        is_early = call.reason == "SANDBOX_NOT_FOUND" and call.ended < destroyed.get(
+            call.sandbox_id, float("inf")
+        )
+        is_bare = not call.answered and call.failure.code is StatusCode.UNKNOWN
+        is_expected = call.reason in _EXPECTED_REASONS or call.reason in _ALSO_EXPECTED.get(call.method, ())
+        if is_early or is_bare or (call.reason and not is_expected):
+            yield f"unexpected error: {call}"
+    killed = {fault.instance_id for fault in history.faults_of(KILL_GUEST, END_INSTANCE)}
+    for event in history.journal:
+        died = event.event_type == "sandbox.failed" or event.reason in ("crashed", "evicted", "out_of_memory")
+        if died and event.data.instance_id not in killed:
+            yield f"{event.sandbox_id} {event.event_type}, though nobody killed it: {event.data.message}"
+    for line in history.server_log.splitlines():
+        if re.search('"level": "error"|"exception":|Traceback|RuntimeWarning', line):
+            yield f"the server logged: {line}"
