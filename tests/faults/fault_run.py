@@ -26,7 +26,7 @@ from tests.harness.events import ResumingWatcher, list_events
 from tests.harness.receiver import Receiver
 from tests.harness.waiting import PATIENCE, wait_for
 
-_PAUSE_BETWEEN_DATABASE_FAULTS = 30
+_PAUSE_BETWEEN_DATABASE_FAULTS = 60
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ _ALSO_EXPECTED = {
     "BuildSnapshot": {"BUILD_CONTEXT_NOT_FOUND"},
     "DeleteSession": {"SESSION_NOT_FOUND"},
     "DeleteVolume": {"VOLUME_IN_USE", "VOLUME_NOT_FOUND"},
+    # A stop or a crash keeps a command's record, and not its output.
+    **{method: {"OFFSET_OUT_OF_RANGE"} for method in ("StreamCode", "StreamCommand", "StreamExec")},
     "WriteStdin": {"STDIN_CLOSED"},
 }
 

@@ -21,7 +21,7 @@ class Provider:
     """The address at which it finds the run's images. Empty if it pulls from no registry."""
     effect_of_kill = KILL_GUEST
     has_volumes = has_credentials = True
-    pause_between_faults = 4
+    pause_between_faults = 8
 
     @property
     def strikes(self):

@@ -1,4 +1,5 @@
 import json
+import re
 from contextlib import closing
 
 from tests.faults.processes import Held
@@ -7,6 +8,8 @@ from tests.harness import docker_backend
 from tests.harness.registry import running_registry
 
 _OURS = "--filter=label=sandkeeper.deployment"
+_SHARED_BY_ALL = r"-guest-|-flat +scratch "
+"""The volume that holds the guest, and the empty image."""
 
 
 class Docker(Provider):
@@ -36,6 +39,7 @@ class Docker(Provider):
             f"Docker {kind} {line}"
             for kind, command in listings.items()
             for line in self._engine.docker(*command).splitlines()[1:]
+            if not re.search(_SHARED_BY_ALL, line)
         ]
         return found + entries(data_dir / "docker/sockets")
 

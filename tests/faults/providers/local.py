@@ -15,7 +15,7 @@ class Local(Provider):
     pause_between_faults = 1.5
 
     def __init__(self, stack, directory, images):
-        registry = stack.enter_context(running_registry(directory, images.storage))
+        registry = stack.enter_context(running_registry(directory, images.storage, auth=None))
         self.backend = Backend(registry.settings, registry.env)
         self.registry, self.image = registry.address, f"{registry.address}/{images.BASE}"
         self._run_directory = directory.parent

@@ -16,7 +16,7 @@ class Modal(Provider):
     clients = 2
     image = "registry.invalid/debian"
     has_volumes = has_credentials = False
-    pause_between_faults = 2
+    pause_between_faults = 4
 
     def __init__(self, stack, directory, images):
         self._modal = stack.enter_context(modal_backend.stand_in(directory))
