@@ -20,6 +20,7 @@ from sandkeeper_guest import pack
 from sandkeeper_guest.code import kernel_sources
 from sandkeeper_guest.storage import RUN_DIRECTORY as RUN_DIRECTORY
 from sandkeeper_guest.storage import STATE_DIRECTORY as STATE_DIRECTORY
+from sandkeeper_server.providers.durable_files import flush_tree
 
 MOUNT_POINT = "/.sandkeeper"
 """Where Sandkeeper's own providers show the guest's files and its Python."""
@@ -149,6 +150,8 @@ def publish(target: Path, fill: Callable[[Path], None]) -> Path:
         fill(draft)
         for path in (draft, *draft.rglob("*")):
             path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
+        # Or a power cut could leave the name with empty files, which no later server would replace.
+        flush_tree(draft)
         draft.rename(target)
     except OSError:
         if not target.is_dir():

@@ -71,6 +71,9 @@ class Launches:
         limits = Limits.of(request.spec.resources, self._settings, self._host.launcher.supervisors)
         try:
             info = await (self._wake if request.resume else self._start_afresh)(request, limits, deadline)
+            if not request.resume:
+                # The start's commit will say that it has these files. The guest boots meanwhile.
+                await self._threads.run(self._storage.flush_sandbox, request.instance.sandbox_uid)
         except OSError:
             await self._instances.undo_launch(request.instance.sandbox_uid)
             raise

@@ -25,6 +25,7 @@ from pydantic import TypeAdapter
 
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.contract import ProviderError
+from sandkeeper_server.providers.durable_files import flush
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Storage:
         self._references = threading.Lock()
         for name in ("sandboxes", "layers", "snapshots", "pool", "trash"):
             (directory / name).mkdir(exist_ok=True)
+        flush(directory)
 
     @property
     def max_layers(self) -> int:
@@ -134,6 +136,14 @@ class Storage:
         copy.rename(sandbox / "files")
         return self.root(uid)
 
+    def flush_sandbox(self, uid: str) -> None:
+        """Put a new sandbox's directory on the disk, with its hold on a layer, but not what it writes."""
+        sandbox = self.sandbox(uid)
+        flush(sandbox)
+        flush(sandbox.parent)
+        if layer := self._base(sandbox):
+            flush(layer / "users")
+
     def has_snapshot(self, snapshot_uid: str) -> bool:
         return self._base(self._snapshot(snapshot_uid)) is not None
 
@@ -190,6 +200,8 @@ class Storage:
                 layer = self._base(user)
                 user.rename(self.new_draft(user.name))
                 self._release(user, layer, user.name)
+        # The caller is about to forget it, so nothing would remove it if a power cut brought it back.
+        flush(user.parent)
 
     def _release(self, user: Path, layer: Path | None, trash: str) -> None:
         if layer:
