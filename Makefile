@@ -22,7 +22,7 @@ endif
 # Without cached bytecode, each start of the server takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run console test test-hosts lint generate generate-python bench soak fuzz harnesses frameworks lint-frameworks environment bubblewrap
+.PHONY: help run console test test-hosts test-power lint generate generate-python bench soak fuzz harnesses frameworks lint-frameworks environment bubblewrap
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -41,6 +41,9 @@ test: environment bubblewrap $(if $(shell command -v npm),$(NODE_MODULES)) ## Ru
 
 test-hosts: environment ## Test cgroup v2 and systemd in a virtual machine (needs root on Debian 12)
 	$(BIN)/python -m tests.hosts $(UV) $(ARGS)
+
+test-power: environment ## Cut a virtual machine's power under load, and check what is left; ARGS="--cuts 20"
+	$(BIN)/python -m tests.hosts.power $(UV) $(ARGS)
 
 lint: environment $(NODE_MODULES) ## Check style, types, imports and protos (needs Node and Go)
 	$(BIN)/ruff check

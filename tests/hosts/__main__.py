@@ -6,7 +6,6 @@ several machines that run at once. A machine has no network device and shares no
 
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,18 +16,10 @@ import pytest
 
 from tests.hosts import disks
 
-_NEEDED = {
-    "qemu-system-x86_64": "qemu-system-x86",
-    "mmdebstrap": "mmdebstrap",
-    "mke2fs": "e2fsprogs",
-    "docker-registry": "docker-registry",
-}
 _LONGEST_RUN_SECONDS = 3600
 _MOST_MACHINES = 3
 _KERNEL_OPTIONS = (
-    *("root=/dev/nvme0n1", "rw", "console=ttyS0", "panic=-1", "mitigations=off", "quiet"),
-    "tsc=reliable",  # Any other clock is slow to read under emulation.
-    "norandmaps",  # QEMU translates a library again for each address that it is loaded at.
+    *("root=/dev/nvme0n1", "rw", *disks.KERNEL_OPTIONS),
     *("systemd.unit=multi-user.target", "systemd.mask=serial-getty@ttyS0.service"),
     "systemd.wants=kernel-command-line.service",
     f'systemd.run="/bin/mount --mkdir /dev/nvme0n2 {disks.INSTALLED}"',
@@ -46,9 +37,7 @@ echo $? >/dev/ttyS2
 
 
 def main(uv, *options):
-    missing = [package for program, package in _NEEDED.items() if not shutil.which(program)]
-    if missing or os.geteuid() != 0:
-        sys.exit(f"This needs root, and Debian's {', '.join(_NEEDED.values())}; .ci/run installs them.")
+    disks.require_programs()
     kernel, root = disks.debian()
     count = min(len(os.sched_getaffinity(0)), _MOST_MACHINES)
     with tempfile.TemporaryDirectory(prefix="sk-hosts-") as name, ThreadPoolExecutor(count) as pool:
@@ -67,8 +56,7 @@ def _run_machine(kernel, drives, directory, number, count):
     """Returns pytest's exit code."""
     console, result = directory / f"console-{number}", directory / f"result-{number}"
     kernel_options = (*_KERNEL_OPTIONS, f'systemd.run="/bin/sh {disks.INSTALLED}/run {number}/{count}"')
-    command = ["qemu-system-x86_64", "-accel", "tcg", "-smp", "2", "-m", "2G", "-nic", "none"]
-    command += ["-nodefaults", "-display", "none", "-no-reboot", "-snapshot"]
+    command = [*disks.QEMU, "-nic", "none", "-snapshot"]
     command += ["-kernel", kernel, "-append", " ".join(kernel_options), "-device", "nvme,serial=disks"]
     for index, disk in enumerate(drives, 1):
         command += ["-drive", f"file={disk},format=raw,if=none,id=disk{index}"]

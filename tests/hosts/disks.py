@@ -1,6 +1,10 @@
-"""The virtual machine's two disks: a plain Debian, and this checkout as an operator would install it."""
+"""The virtual machine's two disks, and the options that boot them.
+
+One is a plain Debian, and the other is this checkout as an operator would install it.
+"""
 
 import hashlib
+import os
 import platform
 import shutil
 import subprocess
@@ -11,7 +15,23 @@ from pathlib import Path
 CHECKOUT = Path(__file__).parents[2]
 CACHE = CHECKOUT / ".tools/hosts"
 INSTALLED = "/opt/sandkeeper"
+QEMU = (
+    *("qemu-system-x86_64", "-accel", "tcg", "-smp", "2", "-m", "2G"),
+    *("-nodefaults", "-display", "none", "-no-reboot"),
+)
+KERNEL_OPTIONS = (
+    *("console=ttyS0", "panic=-1", "mitigations=off", "quiet"),
+    "tsc=reliable",  # Any other clock is slow to read under emulation.
+    "norandmaps",  # QEMU translates a library again for each address that it is loaded at.
+)
 
+_NEEDED = {
+    "qemu-system-x86_64": "qemu-system-x86",
+    "mmdebstrap": "mmdebstrap",
+    "mke2fs": "e2fsprogs",
+    "docker-registry": "docker-registry",
+    "busybox": "busybox-static",
+}
 _PACKAGES = (
     *("systemd-sysv", "dbus", "dbus-user-session", "libpam-systemd", "kmod", "procps", "python3"),
     *("bubblewrap", "uidmap", "busybox-static", "default-jre-headless"),
@@ -29,6 +49,12 @@ chroot . useradd --create-home --key SUB_UID_COUNT=0 --key SUB_GID_COUNT=0 ordin
 chroot . useradd --system --create-home service
 chroot . usermod --add-subuids 300000-365535 --add-subgids 300000-365535 service
 """
+
+
+def require_programs():
+    missing = [package for program, package in _NEEDED.items() if not shutil.which(program)]
+    if missing or os.geteuid() != 0:
+        sys.exit(f"This needs root, and Debian's {', '.join(_NEEDED.values())}; .ci/run installs them.")
 
 
 def debian():
@@ -53,12 +79,12 @@ def debian():
             _run("sh", "-ec", _FINISH, "sh", root)
             (draft := CACHE / "draft").mkdir()
             shutil.copy(Path(root, "boot/vmlinuz"), draft)
-            _make_disk(root, draft / "root.img", "4G")
+            make_disk(root, draft / "root.img", "4G")
             draft.rename(kept)
     return kept / "vmlinuz", kept / "root.img"
 
 
-def project(directory, uv, script):
+def project(directory, uv, script, edit=lambda environment: None):
     """An environment on Debian's Python, with the locked dependencies, the tests, and `script` as `run`."""
     environment, disk = directory / "project", directory / "project.img"
     python = environment / "bin/python"
@@ -75,12 +101,13 @@ def project(directory, uv, script):
     shutil.copy(CHECKOUT / "pyproject.toml", environment / "checkout")
     shutil.copy(shutil.which("docker-registry"), environment / "bin")
     (environment / "run").write_text(script)
+    edit(environment)
     _run("chmod", "-R", "a+rX", environment)
-    _make_disk(environment, disk, "1G")
+    make_disk(environment, disk, "1G")
     return disk
 
 
-def _make_disk(directory, disk, size):
+def make_disk(directory, disk, size):
     _run("mke2fs", "-q", "-t", "ext4", "-d", directory, disk, size)
 
 
