@@ -25,7 +25,7 @@ SCRATCH = "scratch"
 
 def is_reference(text: str) -> bool:
     """A reference is put into URLs and Dockerfiles without quoting, so nothing else may be accepted."""
-    return len(text) <= _MAX_REFERENCE and _REFERENCE.fullmatch(text) is not None
+    return len(text) <= _MAX_REFERENCE and _REFERENCE.fullmatch(qualified(text)) is not None
 
 
 def check(image: str) -> None:
@@ -61,8 +61,12 @@ class Reference:
         return _DOCKER_HUB_HOST if self.registry == DOCKER_HUB else self.registry
 
     def __str__(self) -> str:
-        """The same for every spelling of the reference."""
-        return f"{self.registry}/{self.repository}" + (f"@{self.digest}" if self.digest else f":{self.tag}")
+        """The same for every spelling of the reference, and read back as the same image."""
+        name = f"{self.registry}/{self.repository}"
+        if qualified(name) != name:
+            # Only a capital marks a host with no dot. Without one it would get Docker Hub's login.
+            name = f"{self.registry.upper()}/{self.repository}"
+        return name + (f"@{self.digest}" if self.digest else f":{self.tag}")
 
 
 def qualified(reference: str) -> str:

@@ -27,7 +27,7 @@ def test_references_are_accepted(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "Debian", "../containers/x", "a/../b", "a?all=1", "a b", "a\n", "a" * 600]
+    "text", ["", "Debian", "../containers/x", "a/../b", "r-/a", "a?all=1", "a b", "a\n", "a" * 600]
 )
 def test_what_could_change_an_engine_url_is_no_reference(text):
     assert not references.is_reference(text)
@@ -40,6 +40,13 @@ async def test_a_login_goes_only_to_its_own_registry(configure):
     assert await logins.credentials("one.test/a") == {"identitytoken": "t"}
     for elsewhere in ("one.test:5000/a", "one.test.two.test/a", "localhost/a"):
         assert await logins.credentials(elsewhere) is None
+
+
+async def test_a_host_that_only_a_capital_marks_is_not_taken_for_docker_hub(configure):
+    configure(auths={"https://index.docker.io/v1/": login("hub:secret")})
+    reference = references.Reference.parse("Elsewhere/a")
+    assert references.Reference.parse(str(reference)) == reference
+    assert await logins.credentials(str(reference)) is None
 
 
 async def test_a_credential_helper_is_asked_for_its_registry(configure, tmp_path):
