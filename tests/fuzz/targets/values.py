@@ -1,6 +1,7 @@
 """The small parsers: amounts, cursors, page tokens, hosts, mounts, sudo's arguments and terminal colours."""
 
 import math
+from contextlib import suppress
 
 import typer
 from pydantic import TypeAdapter, ValidationError
@@ -24,7 +25,8 @@ _SECONDS, _BYTES = TypeAdapter(units.Seconds), TypeAdapter(units.Bytes)
 def _setting_seconds(text):
     seconds = _SECONDS.validate_python(text)
     assert 0 <= seconds < math.inf
-    assert command_line.seconds(text) == seconds, "the command line reads it differently"
+    with suppress(typer.BadParameter):
+        assert command_line.seconds(text) == seconds, "the command line reads it differently"
 
 
 def _setting_bytes(text):

@@ -21,7 +21,9 @@ def test_sizes_are_read_as_docker_reads_them(text, count):
 
 
 @pytest.mark.parametrize("parse", [values.seconds, values.byte_count])
-@pytest.mark.parametrize("text", ["", "-5", "ten", "5 parsecs", "1h30", "nan"])
+@pytest.mark.parametrize(
+    "text", ["", "-5", "ten", "5 parsecs", "1h30", "nan", pytest.param("9" * 320, id="huge")]
+)
 def test_anything_else_is_refused(parse, text):
     with pytest.raises(typer.BadParameter):
         parse(text)

@@ -17,7 +17,7 @@ from sandkeeper._wire.decoding import enum_numbers
 from sandkeeper._wire.transport import Transport
 
 CHUNK_BYTES = 256 * 1024
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?")
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?")
 _SURROGATE = re.compile("[\udc80-\udcff]")
 
 Seconds: TypeAlias = float | timedelta

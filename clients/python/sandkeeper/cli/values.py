@@ -12,7 +12,7 @@ from sandkeeper.cli import display
 from sandkeeper.options import parse_mount
 from sandkeeper.records import Mount
 
-_NUMBER = r"(\d+(?:\.\d+)?)\s*"
+_NUMBER = r"(\d{1,20}(?:\.\d+)?)\s*"
 _SECONDS = {
     spelling: length
     for length, spellings in {
