@@ -20,6 +20,7 @@ from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.providers.contract import SandboxProvider
+from sandkeeper_server.providers.durable_files import flush
 from sandkeeper_server.store import cleanups, sandboxes, servers
 from sandkeeper_server.store.database import STORE_SECONDS, Database
 from sandkeeper_server.store.records import SandboxRecord
@@ -48,6 +49,7 @@ def _read_or_make_id(path: Path) -> str:
             server_id = uuid.uuid4().hex
             print(server_id, file=file, flush=True)
             os.fsync(file.fileno())
+            flush(path.parent)
     return server_id
 
 
