@@ -7,6 +7,7 @@ own cache, and it tears no sector.
 """
 
 import argparse
+import math
 import random
 import signal
 import sys
@@ -60,6 +61,9 @@ def _options():
     parser = argparse.ArgumentParser(prog="make test-power", description=__doc__)
     parser.add_argument("uv", help=argparse.SUPPRESS)
     parser.add_argument("--cuts", type=int, default=20)
+    parser.add_argument(
+        "--minutes", type=float, default=math.inf, help="begin no further cut after this long"
+    )
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="fixes choices, not timing")
     parser.add_argument(
         "--without-syncs", choices=SYNC_REMOVALS, help="take these out of the server, to see a failure"
@@ -72,7 +76,7 @@ def _options():
 
 def _run(hardware, registry, options, history):
     """Returns the violations. It ends at the first boot that shows any."""
-    chance = random.Random(options.seed)
+    chance, end = random.Random(options.seed), time.monotonic() + 60 * options.minutes
     clients = [Client(name, options.seed, registry, history) for name in "abc"]
     for cuts in range(options.cuts + 1):
         with booted(hardware) as machine:
@@ -85,10 +89,10 @@ def _run(hardware, registry, options, history):
                 print(
                     f"Cut {cuts}: {len(listed)} things and {len(found.journal)} events are whole", flush=True
                 )
-            if cuts < options.cuts:
-                _work_until_cut(machine, clients, listed, chance, history)
-            else:
-                history.append(_remove_everything(machine, clients, listed))
+                if cuts == options.cuts or time.monotonic() > end:
+                    history.append(_remove_everything(machine, clients, listed))
+                    break
+            _work_until_cut(machine, clients, listed, chance, history)
     return violations(history)
 
 
