@@ -55,6 +55,7 @@ class Stdin:
             while self._writers[0] is not turn:
                 await self._changed.wait()
             if offset is not None and offset > self.taken:
+                self._require_open()
                 message = f"offset: the command has taken only {self.taken} bytes; go on from there"
                 raise GuestError("OFFSET_OUT_OF_RANGE", message, offset=self.taken)
             await self._write(memoryview(data)[0 if offset is None else self.taken - offset :])
@@ -66,9 +67,7 @@ class Stdin:
 
     async def _write(self, rest: memoryview) -> None:
         while rest:
-            if not self._accepting:
-                message = "the command's stdin has ended, or was never open; start it with open_stdin"
-                raise GuestError("STDIN_CLOSED", message, offset=self.taken)
+            self._require_open()
             written = 0 if self._initial else self._put(rest)
             if written:
                 self._within_line = rest[written - 1] not in b"\r\n"
@@ -76,6 +75,11 @@ class Stdin:
                 rest = rest[written:]
             elif self._accepting:
                 await self._changed.wait()
+
+    def _require_open(self) -> None:
+        if not self._accepting:
+            message = "the command's stdin has ended, or was never open; start it with open_stdin"
+            raise GuestError("STDIN_CLOSED", message, offset=self.taken)
 
     def _close(self) -> None:
         self._accepting = False

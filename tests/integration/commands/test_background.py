@@ -129,6 +129,14 @@ def test_a_write_with_an_offset_is_safe_to_repeat(box):
         write(box, command_id, b"g")
 
 
+def test_a_write_after_a_stop_is_told_that_the_input_has_ended(box):
+    command_id = start(box, argv=["cat"], open_stdin=True)
+    assert write(box, command_id, b"abc", offset=0) == 3
+    box.call("StopSandbox")
+    with fails_with("STDIN_CLOSED"):
+        write(box, command_id, b"def", offset=3)
+
+
 def test_a_write_that_timed_out_can_be_resumed(box):
     data = bytes(range(251)) * 4000
     command_id = start(box, "mkfifo gate; touch up; read x <gate; cat", open_stdin=True)
