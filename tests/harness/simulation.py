@@ -108,11 +108,12 @@ class InlineDatabase:
 
 
 class Route:
-    """One server's way to the database, which a test can cut."""
+    """One server's way to the database, which a test can cut or stall."""
 
     def __init__(self, database):
         self._database = database
         self.cut = False
+        self.write_delay = 0
         self.deployment, self.shared = database.deployment, database.shared
         self.notifications = SimpleNamespace(listening=self._listening)
 
@@ -123,6 +124,9 @@ class Route:
         return await self._database.read(self._unless_cut(work), deadline)
 
     async def write(self, work, deadline):
+        if self.write_delay:
+            async with deadline.phase("store"):
+                await asyncio.sleep(self.write_delay)
         return await self._database.write(self._unless_cut(work), deadline)
 
     def _unless_cut(self, work):

@@ -170,3 +170,45 @@ async def test_a_moment_without_the_store_fails_no_save_and_loses_no_notice(worl
         await asyncio.gather(ending, return_exceptions=True)
         await world.call(method, name=name)
         assert world.events(name)[2:-1] == ["session.created"] * 2
+
+
+async def end_by_hasty_destroys(world, *deadlines):
+    for seconds in deadlines:
+        await asyncio.gather(world.call("destroy", within=seconds), return_exceptions=True)
+    await sleep(60)
+    return world.events()[2:]
+
+
+@pytest.mark.parametrize("deadlines", [[0.005], [20 / 1000] * 3])
+@simulated
+async def test_a_short_deadline_costs_no_notice(world, deadlines):
+    await crash_with_a_notice(world)
+    await sleep(1)
+    world.local.once["start"].append(Late(0.5))
+    events = await end_by_hasty_destroys(world, *deadlines)
+    assert events == ["stopped crashed", "session.created", "destroyed requested"]
+
+
+@simulated
+async def test_a_hasty_retry_does_not_cut_short_the_collection_before_it(world):
+    await crash_with_a_notice(world)
+    await sleep(1)
+    world.local.once["start"].append(Late(5))
+    first = asyncio.ensure_future(world.call("destroy", within=20))
+    await sleep(1)
+    assert await end_by_hasty_destroys(world, 1) == [
+        "stopped crashed",
+        "session.created",
+        "destroyed requested",
+    ]
+    await first
+
+
+@simulated
+async def test_a_slow_store_costs_no_notice(world):
+    await world.create()
+    world.routes["a"].write_delay = 3
+    world.instance().notify("session_created", session_id="first")
+    await sleep(0.01)
+    world.instance().notify("session_created", session_id="last")
+    assert await end_by_hasty_destroys(world, 4) == ["session.created"] * 2 + ["destroyed requested"]

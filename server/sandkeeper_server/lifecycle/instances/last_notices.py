@@ -6,6 +6,7 @@ stopped. Its cleanup is stored before it starts, so it cannot leak.
 """
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 _GUEST_SECONDS = 5
 _COLLECTING_SECONDS = 30
+_LEAST_WAIT_SECONDS = 1
+"""However short a caller's deadline is, it must not cost a healthy sandbox its last events."""
 _PASSING = (Reason.PROVIDER_UNAVAILABLE, Reason.CAPACITY, Reason.SHUTTING_DOWN)
 
 
@@ -54,8 +57,10 @@ class LastNotices:
     async def destroy(
         self, uid: str, why: Callable[[SandboxRecord, float], EventReason | None], max_wait: float
     ) -> None:
-        """Collect for at most `max_wait`, then destroy. `why` is asked last, and None spares the sandbox."""
-        deadline = Deadline.after(min(max_wait, _COLLECTING_SECONDS))
+        """Give the sandbox `max_wait` to hand over its notices, then destroy it.
+
+        `why` is asked last, and None spares the sandbox.
+        """
         collected_from: str | None = None
 
         def destroy(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
@@ -76,17 +81,28 @@ class LastNotices:
             if record is None or not changes.may_have_notices(record):
                 return
         async with AsyncExitStack() as stack:
+            # A retry must not cut short the collection that an earlier attempt has begun.
+            await stack.enter_async_context(self._removals.holding(uid, Deadline.after(math.inf)))
+            collected_from = await self._collect_within(max_wait, uid, stack)
+            await self._ledger.change(uid, destroy)
+
+    async def _collect_within(self, max_wait: float, uid: str, stack: AsyncExitStack) -> str | None:
+        """A slow store is no reason to give the notices up, since the destroy would wait for it too."""
+        patience = Deadline.after(_COLLECTING_SECONDS)
+        while True:
+            deadline = Deadline.after(min(max(max_wait, _LEAST_WAIT_SECONDS), _COLLECTING_SECONDS))
             try:
-                await stack.enter_async_context(self._removals.holding(uid, deadline))
                 async with deadline.phase("guest", traced=False):
-                    collected_from = await self._collect(uid, deadline, stack)
+                    return await self._collect(uid, deadline, stack)
             except (SandkeeperError, OSError) as error:
-                if isinstance(error, SandkeeperError) and error.reason is Reason.STORE_UNAVAILABLE:
+                if isinstance(error, SandkeeperError) and is_store_failure(error):
+                    if error.reason is Reason.DEADLINE_EXCEEDED and patience.remaining():
+                        continue
                     raise  # The notices are still there for the next attempt.
                 logger.warning("a sandbox's last events cannot be collected: %s", error, extra={"uid": uid})
             except Exception:
                 logger.exception("collecting a sandbox's last events failed", extra={"uid": uid})
-            await self._ledger.change(uid, destroy)
+            return None
 
     async def save_history(self, record: SandboxRecord, deadline: Deadline) -> None:
         """Before a restore of a sandbox that is down. Files too damaged to be read must not prevent it."""

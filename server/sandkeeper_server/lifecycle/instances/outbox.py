@@ -65,13 +65,13 @@ class Outbox:
         await self._refusals.flush(record.uid)
         after = record.outbox_position
         while notices := await guest.read_outbox(after, deadline):
-            await self._commit(record.uid, notices)
+            await self._commit(record.uid, notices, deadline)
             after = notices[-1].position
 
-    async def _commit(self, uid: str, notices: Sequence[Notice]) -> None:
+    async def _commit(self, uid: str, notices: Sequence[Notice], deadline: Deadline | None = None) -> None:
         for start in range(0, len(notices), _PER_COMMIT):
             await self._ledger.change(
-                uid, partial(_journal, self._actors, notices[start : start + _PER_COMMIT])
+                uid, partial(_journal, self._actors, notices[start : start + _PER_COMMIT]), deadline
             )
 
 
