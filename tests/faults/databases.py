@@ -12,7 +12,6 @@ from pathlib import Path
 import psycopg
 
 from tests.cluster import forwarder
-from tests.faults.history import CUT_OFF
 from tests.harness.postgres import running_postgres
 
 LEASE_SECONDS = 4
@@ -77,7 +76,7 @@ class SharedPostgres:
         """Nothing passes and nobody is told. Afterwards the bytes arrive late, or the connections break."""
         replica = injector.rng.randrange(self.replicas)
         relay = self._relays[replica]
-        with injector.recording(CUT_OFF, replica=replica):
+        with injector.recording("cut a replica off", replica=replica):
             relay.process.send_signal(signal.SIGSTOP)
             time.sleep(injector.rng.uniform(0.2, 5) * LEASE_SECONDS)
             if injector.rng.random() < 0.5:

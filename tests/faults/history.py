@@ -12,7 +12,7 @@ FORK_LABEL = "fork"
 """On each copy, with the id of the fork that made it."""
 
 KILL_SERVER = "kill server"
-CUT_OFF = "cut a replica off from PostgreSQL"
+RESTART_API_SERVER = "restart API server"
 KILL_GUEST = "kill guest"
 """Where the provider keeps the files."""
 END_INSTANCE = "end instance"

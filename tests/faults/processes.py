@@ -46,7 +46,7 @@ class Held:
     def guest_in(cls, container_id):
         def is_guest(pid):
             is_inside = container_id in read_proc(pid, "cgroup")
-            return is_inside and "sandkeeper_guest.boot" in read_proc(pid, "cmdline") and _leads(pid)
+            return is_inside and "sandkeeper_guest.boot" in read_proc(pid, "cmdline") and leads_namespace(pid)
 
         return cls.find(all_pids(), is_guest)
 
@@ -94,7 +94,7 @@ class Held:
                     yield os.pread(memory.fileno(), end - start, start)
 
 
-def _leads(pid):
+def leads_namespace(pid):
     """A guest is the first process of its PID namespace, and its workers are not."""
     lines = read_proc(pid, "status").splitlines()
     return any(line.startswith("NSpid:") and line.endswith("\t1") for line in lines)

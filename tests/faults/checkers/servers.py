@@ -4,7 +4,7 @@ import re
 
 from grpc import StatusCode
 
-from tests.faults.history import END_INSTANCE, KILL_GUEST
+from tests.faults.history import END_INSTANCE, KILL_GUEST, RESTART_API_SERVER
 from tests.harness.internet import TOKEN
 
 MOST_GROWTH_BYTES = 200 << 20
@@ -53,6 +53,12 @@ def memory_is_bounded(history):
 
 def nothing_else_goes_wrong(history):
     """Each error and each death must be one that the faults, or the clients' races, explain."""
+    # A network plugin lags after that, and the provider rightly runs nothing in a Pod that is still open.
+    may_be_open = bool(history.faults_of(RESTART_API_SERVER))
+
+    def failed_closed(message):
+        return may_be_open and "does not enforce a NetworkPolicy" in message
+
     destroyed = {}
     for call in history.calls:
         if call.method == "DestroySandbox":
@@ -63,12 +69,16 @@ def nothing_else_goes_wrong(history):
         )
         is_bare = not call.answered and call.failure.code is StatusCode.UNKNOWN
         is_expected = call.reason in _EXPECTED_REASONS or call.reason in _ALSO_EXPECTED.get(call.method, ())
-        if is_early or is_bare or (call.reason and not is_expected):
+        if (
+            is_early
+            or is_bare
+            or (call.reason and not is_expected and not failed_closed(call.failure.message))
+        ):
             yield f"unexpected error: {call}"
     killed = {fault.instance_id for fault in history.faults_of(KILL_GUEST, END_INSTANCE)}
     for event in history.journal:
         died = event.event_type == "sandbox.failed" or event.reason in ("crashed", "evicted", "out_of_memory")
-        if died and event.data.instance_id not in killed:
+        if died and event.data.instance_id not in killed and not failed_closed(event.data.message):
             yield f"{event.sandbox_id} {event.event_type}, though nobody killed it: {event.data.message}"
     for line in history.server_log.splitlines():
         if re.search('"level": "error"|"exception":|Traceback|RuntimeWarning', line):

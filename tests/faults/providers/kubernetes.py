@@ -2,7 +2,7 @@ import json
 import uuid
 
 from tests.cluster import running_cluster
-from tests.faults.history import END_INSTANCE
+from tests.faults.history import END_INSTANCE, RESTART_API_SERVER
 from tests.faults.injector import NoTarget
 from tests.faults.processes import Held
 from tests.faults.providers.base import Provider
@@ -20,7 +20,7 @@ class Kubernetes(Provider):
     name = "kubernetes"
     clients = 2
     effect_of_kill = END_INSTANCE
-    pause_between_faults = 20
+    pause_between_faults = 30
 
     def __init__(self, stack, directory, images):
         self._cluster = cluster = stack.enter_context(running_cluster(nodes=1))
@@ -69,5 +69,5 @@ class Kubernetes(Provider):
         raise NoTarget
 
     def _restart_api_server(self, injector):
-        with injector.recording("restart API server"), self._cluster.without("apiserver"):
+        with injector.recording(RESTART_API_SERVER), self._cluster.without("apiserver"):
             injector.stall()

@@ -3,7 +3,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from tests.faults.injector import NoTarget
-from tests.faults.processes import Held, all_pids, read_proc
+from tests.faults.processes import Held, all_pids, leads_namespace, read_proc
 from tests.faults.providers.base import Provider, entries
 from tests.harness.registry import running_registry
 from tests.harness.server import Backend
@@ -53,12 +53,12 @@ class Local(Provider):
 
     @contextmanager
     def _launcher(self, injector):
-        """One of this run's launchers, or its spare fork. Their directory is in the data directory."""
+        """One of this run's, which work in the data directory. A fork that is becoming a guest is not one."""
 
         def is_launcher(pid):
             with suppress(OSError):
                 is_ours = Path(f"/proc/{pid}/cwd").readlink().is_relative_to(self._run_directory)
-                return is_ours and read_proc(pid, "comm") == "sandkeeper-fork\n"
+                return is_ours and read_proc(pid, "comm") == "sandkeeper-fork\n" and not leads_namespace(pid)
             return False
 
         pids = all_pids()
