@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from sandkeeper import errors
+from tests.harness.layers import COSTLY_TARS, file, layer
 
 
 def test_a_snapshot_has_the_files_and_remembers_env_user_and_workdir(any_project):
@@ -263,3 +264,12 @@ def test_a_stage_may_begin_with_nothing(any_project):
             project.output(project.build(), ["busybox", "find", "/bin", "/made"])
             == "/bin\n/bin/busybox\n/made\n"
         )
+
+
+@pytest.mark.slow
+def test_add_unpacks_a_sound_archive_and_refuses_one_that_would_never_end(project):
+    files = {"sound.tar": layer(file("n" * 200, b"x")), "loop.tar": COSTLY_TARS["a negative size"]}
+    built = project.write("ADD sound.tar /out/", files).build()
+    assert project.output(built, "cat /out/n*") == "x"
+    with pytest.raises(errors.SandkeeperError, match="a header of -512 bytes"):
+        project.write("ADD loop.tar /out/", files).build()
