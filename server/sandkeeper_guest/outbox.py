@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from time import time
 
-from sandkeeper_guest import frames
+from sandkeeper_guest import frames, jsontext
 from sandkeeper_guest.protocol.limits import MAX_PENDING_NOTICES
 from sandkeeper_guest.ring import Ring, batch
 from sandkeeper_guest.runtime import loop
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 NOTICES_OWED = "notices-owed"
 """A file that exists while background commands run, so that the next instance knows if a crash lost any."""
+_INTENT = "notice-intent"
+"""A file that exists from just before `change_file` changes a file until its notice has been saved."""
+_MAX_INTENT_BYTES = 4096
 
 # About 10,000 notices: those that may be pending, and several times those of all work that is under way.
 _CAPACITY = 4 << 20
@@ -30,10 +33,12 @@ _MAX_SPENT_FILE_BYTES = 256 << 10
 
 class Outbox:
     def __init__(self, state: StateDirectory, instance_id: str, generation: int) -> None:
+        self._state = state
         self._instance_id = instance_id
         self._ring = Ring(state, "outbox", generation, _CAPACITY)
         self._committed = self._ring.position
         self._emptied = loop.Signal()
+        self._finish_interrupted_change()
 
     @property
     def full(self) -> bool:
@@ -55,6 +60,21 @@ class Outbox:
             }
         )
         self._ring.save()
+
+    def change_file(self, name: str, content: bytes | None, kind: str, trace_id: str, **data: object) -> bool:
+        """Make one of the guest's kept files, or remove it if `content` is None, and append a notice of that.
+
+        If the guest is killed between the two, the next instance appends it. False if the disk is full.
+        """
+        intent = [name, content is not None, self._ring.position, kind, trace_id, data]
+        self._state.write(_INTENT, jsontext.dumps(intent))
+        if content is None:
+            self._state.remove(name)
+        changed = content is None or self._state.write(name, content)
+        if changed:
+            self.append(kind, trace_id, **data)
+        self._state.remove(_INTENT)
+        return changed
 
     def find(self, kind: str, **data: object) -> dict[str, Any] | None:
         """The data of an unacknowledged notice that has these values."""
@@ -85,6 +105,16 @@ class Outbox:
                 await self._ring.grown.wait()
             else:
                 return
+
+    def _finish_interrupted_change(self) -> None:
+        if intent := self._state.read(_INTENT, _MAX_INTENT_BYTES):
+            try:
+                name, should_exist, position, kind, trace_id, data = jsontext.loads(intent)
+                if self._state.has(name) == should_exist and not self._ring.after(position):
+                    self.append(kind, trace_id, **data)
+            except (TypeError, ValueError):
+                pass  # Sandboxed code has spoiled the file.
+            self._state.remove(_INTENT)
 
     def _note_committed(self, position: int) -> None:
         self._committed = max(self._committed, min(position, self._ring.position))

@@ -71,10 +71,13 @@ class StateDirectory:
         self.path = path
         self._sandbox_uid = b""
 
+    def belongs_to(self, sandbox_uid: str) -> bool:
+        return self.read(_OWNER_MARKER, 64) == sandbox_uid.encode()
+
     def claim(self, sandbox_uid: str, *, inherits: bool = False) -> None:
         """Empty the directory if it was another sandbox's. With `inherits`, only its sessions stay."""
         self._sandbox_uid = sandbox_uid.encode()
-        if inherits or self.read(_OWNER_MARKER, 64) != self._sandbox_uid:
+        if inherits or not self.belongs_to(sandbox_uid):
             try:
                 _empty(self.path, _INHERITED if inherits else ())
             except OSError:
@@ -101,6 +104,9 @@ class StateDirectory:
 
     def read(self, name: str, limit: int) -> bytes:
         return read_regular_file(f"{self.path}/{name}", limit)
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(f"{self.path}/{name}")
 
     def names(self, directory: str, suffix: str) -> list[str]:
         """Those entries of `directory` that end in `suffix`, without it."""

@@ -33,7 +33,11 @@ class Sessions:
         self._last_serial = 0
         self._load()
         if DEFAULT_SESSION not in self._sessions:
-            self._add(CreateSession(id=DEFAULT_SESSION, cwd="", env={}, user="", fingerprint=""))
+            default = self._new_record(
+                CreateSession(id=DEFAULT_SESSION, cwd="", env={}, user="", fingerprint="")
+            )
+            self._write(default)
+            self._admit(default)
         guest.before_shutdown.append(self._expect_shutdown)
         guest.after_shutdown.append(self._save)
         guest.after_resume.append(self.start_services)
@@ -68,9 +72,12 @@ class Sessions:
             raise GuestError("TOO_MANY_SESSIONS", f"the sandbox has {MAX_SESSIONS} sessions; delete some")
         self._guest.config.find_user(op.user)
         _check_directory(self._guest.config.workdir, op.cwd)
-        session = self._add(op)
-        self._guest.outbox.append("session_created", trace_id, session_id=session.id)
-        return session
+        record = self._new_record(op)
+        if not self._guest.outbox.change_file(
+            _file_name(op.id), jsontext.dumps(record), "session_created", trace_id, session_id=op.id
+        ):
+            raise GuestError("DISK_FULL", "the session cannot be saved; free some of the sandbox's disk")
+        return self._admit(record)
 
     async def delete(self, session_id: str, trace_id: str) -> None:
         """The deletion goes on if its caller leaves. A second caller waits for the same one."""
@@ -112,25 +119,23 @@ class Sessions:
         await self.commands.wait_until_recorded(commands)
         self.commands.forget_session(session.id)
         session.shell.kept.discard()
-        self._guest.state.remove(_file_name(session.id))
         del self._sessions[session.id]
         session.memory.release()
-        self._guest.outbox.append("session_deleted", trace_id, session_id=session.id)
+        self._guest.outbox.change_file(
+            _file_name(session.id), None, "session_deleted", trace_id, session_id=session.id
+        )
 
-    def _add(self, op: CreateSession) -> Session:
+    def _new_record(self, op: CreateSession) -> dict[str, Any]:
         cwd = os.path.normpath(os.path.join(self._guest.config.workdir, op.cwd))
-        record = vars(op) | {"cwd": cwd, "create_time": time()}
-        if not self._write(record) and op.id != DEFAULT_SESSION:
-            raise GuestError("DISK_FULL", "the session cannot be saved; free some of the sandbox's disk")
-        return self._admit(record)
+        return vars(op) | {"cwd": cwd, "create_time": time()}
 
     def _admit(self, record: dict[str, Any]) -> Session:
         self._last_serial += 1
         session = self._sessions[record["id"]] = Session(self._guest, record, self._last_serial)
         return session
 
-    def _write(self, record: dict[str, Any]) -> bool:
-        return self._guest.state.write(_file_name(record["id"]), jsontext.dumps(record))
+    def _write(self, record: dict[str, Any]) -> None:
+        self._guest.state.write(_file_name(record["id"]), jsontext.dumps(record))
 
     def _load(self) -> None:
         try:
