@@ -75,6 +75,7 @@ class Records:
             self._count += 1
         else:
             entry.unsaved = data
+            self._cut_torn_entry()
 
     def trim(self, active: Container[str], active_count: int) -> None:
         """Forget the commands that ended first, and now and then drop their entries from the file."""
@@ -104,6 +105,13 @@ class Records:
         is_lean = self._count <= len(self.entries) + KEPT_COMMANDS // 4
         if not (is_in_place and is_lean) or any(entry.unsaved for entry in self.entries.values()):
             self._rewrite()
+
+    def _cut_torn_entry(self) -> None:
+        """A shorter entry would overwrite only its beginning, and the rest would be read as frames."""
+        try:
+            os.ftruncate(self._fd, self._size)
+        except OSError:
+            pass
 
     def _read(self, entry: Entry) -> bytes:
         return entry.unsaved or os.pread(self._fd, entry.size, entry.position)

@@ -51,3 +51,13 @@ def test_a_record_that_the_disk_refused_is_served_and_saved_later(storage, monke
     assert records.get("c1") == (record(1), b"out")
     records.save()
     assert Records(storage).get("c1") == (record(1), b"out")
+
+
+def test_what_a_full_disk_took_of_an_entry_costs_no_other(storage, monkeypatch):
+    records, write = Records(storage), os.pwrite
+    records.put(record(1))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", lambda fd, data, position: write(fd, data[:500], position))
+        records.put(record(2), b"x" * 1000)
+    records.put(record(3))
+    assert list(Records(storage).entries) == ["c1", "c3"]
