@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import _socket
-import errno
-import os
 
 from sandkeeper_guest import history
 from sandkeeper_guest.activity import Activity
@@ -19,6 +17,7 @@ from sandkeeper_guest.runtime import loop
 from sandkeeper_guest.runtime.oom import OomWatch
 from sandkeeper_guest.runtime.processes import Processes
 from sandkeeper_guest.storage import StateDirectory
+from sandkeeper_guest.workdir import make_workdir
 from sandkeeper_guest.workload import Workload
 
 TYPE_CHECKING = False
@@ -85,7 +84,9 @@ class Guest:
         else:
             self.config = config = Config(self.defaults, op, self.run_directory)
             self.allowance = Allowance(op.memory_bytes)
-            _make_workdir(config)
+            # Commands may have blocked the workdir's place. The sandbox must start again, to be mended.
+            has_run = op.inherits or self.state.belongs_to(config.sandbox_uid)
+            make_workdir(config.workdir, config.user, required=not has_run)
             self.state.claim(config.sandbox_uid, inherits=op.inherits)
             if packed_history:
                 history.unpack(self.state, packed_history)
@@ -173,30 +174,3 @@ async def _run_hooks(hooks: list[Callable[[], Awaitable[object]]]) -> None:
                 await hook()
         except Exception as error:
             loop.report(error)
-
-
-def _make_workdir(config: Config) -> None:
-    """A missing workdir is made, and belongs to the sandbox's user."""
-    try:
-        if not os.path.isdir(config.workdir):
-            os.makedirs(config.workdir)
-            if not config.user.is_guest:
-                os.chown(config.workdir, config.user.uid, config.user.gid)
-    except OSError as error:
-        if error.errno == errno.EOVERFLOW:
-            _try_to_make_as_user(config)
-        # If a command has put a file in its place, the sandbox must still start, so that it can be fixed.
-        if not os.path.lexists(config.workdir):
-            message = f"spec.workdir: cannot make {config.workdir!r}: {error.strerror}"
-            raise GuestError("INVALID_ARGUMENT", message, field="spec.workdir") from None
-
-
-def _try_to_make_as_user(config: Config) -> None:
-    """In a directory of the host's, nobody else can make anything."""
-    if not (child := os.fork()):
-        try:
-            config.user.become()
-            os.makedirs(config.workdir)
-        finally:
-            os._exit(0)
-    os.waitpid(child, 0)
