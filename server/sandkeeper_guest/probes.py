@@ -123,4 +123,5 @@ async def _run(argv: tuple[str, ...], config: Config, processes: Processes) -> s
     # Only a whole line is quoted: a cut one could end in half a secret, which would escape redaction.
     lines = output.strip().splitlines()[len(output) == _MAX_OUTPUT :]
     last_words = f": {lines[-1].decode(errors='replace')}" if lines else ""
+    last_words = last_words.replace("\0", "\ufffd")  # The server refuses a status that has a NUL.
     return "" if code == 0 else f"exit code {128 - code if code < 0 else code}{last_words}"

@@ -56,7 +56,8 @@ class ShellScript:
             code = shell.process.exited.result()
             await session_shell.end(broken=True)
         elif status.isdigit() or command.ending:
-            code = int(status) if status.isdigit() else 0
+            # A script can report any number, and one that is no exit code would spoil the command's record.
+            code = min(int(status[:4]), 255) if status.isdigit() else 0
         else:
             raise self._refusal(status)
         await command.await_substitutions(self._request.script)

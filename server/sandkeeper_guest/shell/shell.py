@@ -134,8 +134,7 @@ class Shell:
             self._listen()  # A shell that is told to end dumps again, and would block on a full FIFO.
 
     def _on_exit(self) -> None:
-        while self._read():
-            pass
+        self._read_pending()
         self.ended = True
         self._status.resolve(shell_text.NOT_RUN if self._unread() >= self._sent_bytes else None)
         self._idle.resolve(None)
@@ -145,15 +144,21 @@ class Shell:
         if self.files.report is not None:
             loop.on_readable(self.files.report, self._read)
 
-    def _read(self) -> bool:
+    def _read(self) -> int:
         if self.files.report is None:
-            return False
+            return 0
         try:
             data = os.read(self.files.report, _READ_BYTES)
         except BlockingIOError:
-            return False
+            return 0
         self._report.feed(data)
-        return bool(data)
+        return len(data)
+
+    def _read_pending(self) -> None:
+        """Only what is there now. Any process of the shell's user can write to the FIFO, and never stop."""
+        left = 0 if self.files.report is None else libc.unread_bytes(self.files.report)
+        while left > 0 and (size := self._read()):
+            left -= size
 
     def _write(self, lines: bytes = b"") -> bool:
         if self._control is None:
@@ -180,8 +185,8 @@ class Shell:
     def _check_progress(self) -> None:
         self._watchdog = None
         has_read_all = not self._unread()
-        while not self._idle.done and self._read() and has_read_all:
-            pass
+        if not self._idle.done:
+            self._read_pending()
         if self._idle.done:
             return
         self._listen()

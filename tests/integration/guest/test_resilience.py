@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import subprocess
+import uuid
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from sandkeeper_guest import frames
 from sandkeeper_guest.protocol.op import Op
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import DeadlineExceeded, SandkeeperError
+from sandkeeper_server.link.commands import CommandRequest, Commands
 from sandkeeper_server.link.guest import Guest
 from sandkeeper_server.link.replies import LinkLost
 from sandkeeper_server.providers import guest_bundle
@@ -35,6 +37,12 @@ async def outcome(bare):
 
 def running(directory, script, **options):
     return BareGuest(directory, main_command=("bash", "-c", script), **options)
+
+
+async def run(bare, script):
+    request = CommandRequest(command_id=uuid.uuid4().hex, script=script.encode())
+    completion, stdout, _ = await Commands(bare.guest.link, soon()).execute(request)
+    return completion.result.exit_code, stdout.decode()
 
 
 async def test_no_signal_or_limit_reaches_the_guest_and_its_files_are_closed_to_its_own_user(tmp_path):
@@ -88,6 +96,51 @@ async def test_the_log_and_outbox_work_on_a_full_disk(tmp_path):
         assert "No space left" in (await outcome(bare))[0]
         assert (await bare.guest.shutdown(0, soon())).draining
         assert len(await bare.guest.read_outbox(0, soon())) == 1
+
+
+@pytest.mark.slow
+async def test_a_flood_of_a_shells_reports_does_not_hold_the_guest(tmp_path):
+    script = "exec 9>/run/sandkeeper/1/report; for _ in 1 2 3; do cat /dev/zero >&9 & done; sleep 0.2; exit"
+    async with BareGuest(tmp_path) as bare:
+        await run(bare, script)
+        assert await run(bare, "echo alive") == (0, "alive\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("digits", [11, 5000])
+async def test_a_forged_status_spoils_no_record(tmp_path, digits):
+    async with BareGuest(tmp_path) as bare:
+        assert (await run(bare, f"__sandkeeper_status={'9' * digits}"))[0] == 255
+        assert await run(bare, "echo $?") == (0, "255\n")
+
+
+@pytest.mark.slow
+async def test_a_health_check_may_print_anything(tmp_path):
+    check = {"command": ("bash", "-c", r"printf 'a\0b\377'; false")}
+    async with BareGuest(tmp_path, health_check=check) as bare:
+        health = await bare.guest.check_health(soon())
+        assert health.detail == "the command: exit code 1: a\ufffdb\ufffd"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("damage", ["touch a", "ln -s nowhere a", "mkdir -m 500 a", "mkdir a; touch a/b"])
+async def test_a_sandbox_wakes_whatever_has_become_of_its_workdir(tmp_path, damage):
+    async with BareGuest(tmp_path, workdir="a/b") as bare:
+        assert await run(bare, f"cd /workspace && rm -r a && {damage}") == (0, "")
+        await bare.stop()
+        await bare.start()
+        assert await run(bare, "rm -r a && echo mended") == (0, "mended\n")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.getuid() != 0, reason="several users need root")
+@pytest.mark.parametrize(("target", "owner"), [("/etc", ""), ("/tmp", "sandbox\n")])
+async def test_a_users_link_gets_it_a_workdir_only_where_it_could_make_one(tmp_path, target, owner):
+    async with BareGuest(tmp_path, users=True, user="sandbox", workdir="a/b") as bare:
+        assert await run(bare, f"cd /workspace && mv a old && ln -s {target} a") == (0, "")
+        await bare.stop()
+        await bare.start()
+        assert (await run(bare, f"stat -c %U {target}/b"))[1] == owner
 
 
 async def test_links_share_one_guest_and_fail_apart(tmp_path):
