@@ -72,7 +72,8 @@ class Registry:
         if headers.get("Authorization", "").startswith("Basic"):
             self.logins_sent_to.add(url.raw_host)
         answer = Answer(url, next(self._answers, b"404|"))
-        self.realms += "".join(answer.headers.getall("WWW-Authenticate", ()))
+        # A URL's parser drops these characters.
+        self.realms += re.sub(r"[\t\r]", "", "".join(answer.headers.getall("WWW-Authenticate", ())))
         return answer
 
 
