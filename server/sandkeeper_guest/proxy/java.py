@@ -12,7 +12,7 @@ from sandkeeper_guest.proxy import PROXY_HOST, PROXY_PORT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable
+    from collections.abc import Callable, Iterable, Iterator
 
     Change = Callable[[bytes, str], bytes]
 
@@ -46,7 +46,7 @@ def homes_in(env: dict[str, str]) -> list[str]:
     """The directories that the environment suggests may be JDKs."""
     # The `java` on the path is often a link into a JDK that lies elsewhere, as with conda.
     programs = (f"{directory}/java" for directory in env.get("PATH", "").split(":") if directory[:1] == "/")
-    directories = (os.path.dirname(os.path.realpath(path)) for path in programs if os.access(path, os.F_OK))
+    directories = map(os.path.dirname, _real_paths(programs))
     homes = [env.get("JAVA_HOME", ""), *map(os.path.dirname, directories)]
     return [home for home in homes if home.startswith("/")]
 
@@ -69,7 +69,20 @@ def _find(homes: Iterable[str], names: list[str]) -> set[str]:
     except OSError:
         usual = []
     paths = (f"{home}/{name}" for home in (*usual, *homes) for name in names)
-    return {os.path.realpath(path) for path in paths if os.access(path, os.F_OK)}
+    return set(_real_paths(paths))
+
+
+def _real_paths(paths: Iterable[str]) -> Iterator[str]:
+    """Of those that exist. This may precede each command, and `realpath` takes many times as long."""
+    for path in paths:
+        try:
+            handle = os.open(path, os.O_PATH)
+        except OSError:
+            continue
+        try:
+            yield os.readlink(f"/proc/self/fd/{handle}")
+        finally:
+            os.close(handle)
 
 
 def stamp() -> int:
