@@ -22,7 +22,7 @@ endif
 # Without cached bytecode, each start of the server takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run console test test-hosts test-power lint generate generate-python bench soak fuzz harnesses frameworks lint-frameworks environment bubblewrap
+.PHONY: help run console test test-hosts test-power lint generate generate-python bench soak fuzz releases harnesses frameworks lint-frameworks environment bubblewrap
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -75,6 +75,9 @@ soak: environment bubblewrap ## Run the long fault workload and check the three 
 fuzz: $(UV) bubblewrap ## Fuzz each parser for three minutes, in a sandbox; ARGS="--seconds 60 archives" picks
 	@$(UV) sync --quiet --frozen --inexact --group fuzz
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+releases: environment ## Install the earlier releases from git history, for the tests of upgrades
+	$(BIN)/python -m tests.harness.release
 
 harnesses: $(UV) ## Install Harbor and mini-swe-agent for their tests and benchmark (needs Python 3.12)
 	UV_PROJECT_ENVIRONMENT=.venv-harnesses $(UV) sync --quiet --frozen --no-dev --python '$(or $(PYTHON),>=3.12)' \

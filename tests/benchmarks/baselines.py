@@ -2,20 +2,17 @@
 
 import http.client
 import json
-import shutil
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import grpc
 
 from tests.benchmarks.measuring import timed
+from tests.harness.release import TOOLS, UV
 from tests.harness.waiting import wait_for
 
-TOOLS = Path(__file__).parents[2] / ".tools"
-UV = shutil.which("uv") or TOOLS / "uv/bin/uv"
 SWE_REX = "swe-rex==1.4.0"
 _BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp bash -c true"
 

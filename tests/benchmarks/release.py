@@ -3,29 +3,21 @@
 import subprocess
 import sys
 
-from tests.benchmarks.baselines import TOOLS, UV
-
-COMMIT = "e48976a"
-_CHECKOUT = TOOLS.parent
+from tests.harness.release import CHECKOUT, RELEASES
 
 
 def release_python():
     """The Python of an environment with the release and its own lock. None if this clone lacks the commit."""
-    directory = TOOLS / f"release-{COMMIT}"
-    archive = subprocess.run(["git", "-C", _CHECKOUT, "archive", COMMIT], capture_output=True)
-    if archive.returncode:
-        print(f"No release to compare with: this clone lacks {COMMIT}. Try `git fetch --unshallow`.")
+    release = RELEASES[1]
+    if not release.is_in_history():
+        print("No release to compare with: this clone lacks its commit. Try `git fetch --unshallow`.")
         return None
-    if not directory.exists():
-        directory.mkdir(parents=True)
-        subprocess.run(["tar", "-x", "-C", directory], input=archive.stdout, check=True)
-    options = ("--quiet", "--frozen", "--no-dev", "--compile-bytecode", "--python", sys.executable)
-    subprocess.check_call([UV, "sync", *options], cwd=directory)
-    return compiled(directory / ".venv/bin/python", directory)
+    release.install_python()
+    return compiled(release.python, release.directory)
 
 
 def our_python():
-    return compiled(sys.executable, _CHECKOUT)
+    return compiled(sys.executable, CHECKOUT)
 
 
 def compiled(python, checkout):

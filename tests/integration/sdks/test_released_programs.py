@@ -1,11 +1,16 @@
-"""Programs for the first release's TypeScript and Go clients, against a real server with TLS and a key."""
+"""Programs for the first release's TypeScript and Go clients, against a real server with TLS and a key.
 
+They are built with today's SDKs, and with the release's own.
+"""
+
+import shutil
 import subprocess
 
 import pytest
 
 from tests.harness import go, typescript
-from tests.harness.programs import run
+from tests.harness.programs import directory_for_this_run, run
+from tests.harness.release import RELEASES
 from tests.harness.server import clean_environment
 
 pytestmark = pytest.mark.timeout(600)
@@ -19,7 +24,35 @@ def build_go():
     return [go.program("examples/hello"), go.program("internal/scenario")]
 
 
-@pytest.fixture(scope="module", params=[build_typescript, build_go], ids=["typescript", "go"])
+def build_released_typescript():
+    sdk, directory = RELEASES[1].require().directory / "clients/typescript", directory_for_this_run()
+    if not (typescript.TOOLS.exists() and (sdk / "node_modules").exists()):
+        pytest.skip("the release's TypeScript client needs Node")
+    (directory / "node_modules").symlink_to(sdk / "node_modules")
+    options = ("--bundle", "--packages=external", "--platform=node", "--format=esm", "--target=node20")
+    places = ("--alias:sandkeeper=./src/index.ts", f"--outdir={directory}", "--out-extension:.js=.mjs")
+    run(typescript.TOOLS / "esbuild", "examples/hello.ts", "test/scenario.ts", *options, *places, cwd=sdk)
+    return [["node", directory / "examples/hello.mjs"], ["node", directory / "test/scenario.mjs"]]
+
+
+def build_released_go():
+    sdk, directory = RELEASES[1].require().directory / "clients/go", directory_for_this_run()
+    if not shutil.which("go"):
+        pytest.skip("the release's Go client needs Go")
+    build = ("go", "build", "-buildvcs=false", "-ldflags=-w", "-o", directory)
+    run(*build, "./examples/hello", "./internal/scenario", cwd=sdk, env=clean_environment(GOPROXY="off"))
+    return [[directory / "hello"], [directory / "scenario"]]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(build_typescript, id="typescript"),
+        pytest.param(build_go, id="go"),
+        pytest.param(build_released_typescript, id="released_typescript", marks=pytest.mark.slow),
+        pytest.param(build_released_go, id="released_go", marks=pytest.mark.slow),
+    ],
+)
 def programs(request):
     return request.param()
 
