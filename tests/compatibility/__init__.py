@@ -1,1 +1,1 @@
-"""What earlier releases stored and sent. `python -m tests.compatibility N` saves fixtures/N, once."""
+"""What releases stored and sent, and upgrades from them. docs/releasing.md says how a set is saved."""

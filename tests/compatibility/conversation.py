@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import defaultdict
+from dataclasses import replace
 
 from sandkeeper_guest import frames
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import SandkeeperError
+from sandkeeper_server.link import cells
 from sandkeeper_server.link.commands import CommandRequest, Commands, Sessions
-from sandkeeper_server.link.files import Files
+from sandkeeper_server.link.files import Files, Query
 from sandkeeper_server.link.guest import Guest, GuestConfig
 from sandkeeper_server.spec import SandboxSpec
 from tests.harness.waiting import PATIENCE
@@ -15,7 +17,8 @@ from tests.harness.waiting import PATIENCE
 INSTANCE_ID = "1" * 32
 
 
-async def converse(stream):
+async def converse(stream, release):
+    """It has the ops that the guest of the set numbered `release` knows."""
     deadline = Deadline.after(PATIENCE)
     guest = await Guest.connect(stream, INSTANCE_ID, deadline)
     try:
@@ -40,6 +43,9 @@ async def converse(stream):
             "session_deleted",
         ]
         await guest.acknowledge(notices[-1].position, deadline)
+        if release >= 2:
+            await _commands_of_the_second_release(guest, deadline)
+            await _files_of_the_second_release(Files(guest.link, "", deadline))
         assert (await guest.check_health(deadline)).healthy
         assert (await guest.drain(None, deadline)).draining
         await guest.undrain(deadline)
@@ -80,6 +86,35 @@ async def _files(files):
     (refusal,) = await asyncio.gather(files.stat("dir", follow=False), return_exceptions=True)
     assert isinstance(refusal, SandkeeperError)
     assert refusal.reason.name == "FILE_NOT_FOUND"
+
+
+async def _commands_of_the_second_release(guest, deadline):
+    commands = Commands(guest.link, deadline)
+    await commands.execute(CommandRequest(command_id="d", script=b"v=1"))
+    own = CommandRequest(command_id="e", script=b"echo $v; v=2", own_shell=True)
+    assert (await commands.execute(own))[1] == b"1\n"
+    clean = CommandRequest(command_id="f", script=b"echo ${v-unset}", clean_env=True)
+    with await commands.stream_execute(clean, 0, hold_back=True) as output:
+        assert [chunk.data async for chunk in output] == [b"unset\n"]
+    with await commands.stream("f", 0, passive=True) as output:
+        assert [chunk.data async for chunk in output] == [b"unset\n"]
+    with await commands.run_cell(CommandRequest(command_id="g", script=b"6 * 7"), 0) as output:
+        assert [each.forms async for each, _ in cells.outputs(output, 0)] == [{"text/plain": b"42"}]
+    site = ("python3", "-m", "http.server", "--bind", "127.0.0.1", "8000")
+    assert (await commands.start(CommandRequest(command_id="h", argv=site, service=True))).service
+    await commands.wait_for_port(8000, "", "h")
+    await commands.kill("h", 0)
+    await guest.save_shells(deadline)
+    assert await guest.pack_history(deadline)
+
+
+async def _files_of_the_second_release(files):
+    assert (await files.write_whole("dir/file", None, b"one\n")).size == 4
+    assert (await files.edit("dir/file", "edit", [("one", "two", False)]))[1] == 1
+    query = Query(glob="", exclude=[], pattern="two", literal=True, ignore_case=False, limit=9)
+    assert [match[1:] for match in (await files.search("dir", query)).matches] == [(1, "two")]
+    listing = await replace(files, passive=True).list("", "", 9, depth=2)
+    assert [entry.path for entry in listing.entries] == ["/workspace/dir", "/workspace/dir/file"]
 
 
 class Recorder:

@@ -12,7 +12,7 @@ RELEASES = sorted((Path(__file__).parent / "fixtures").iterdir())
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 async def test_a_released_guest_is_understood_and_gets_what_it_expects(release):
     replay = Replay((release / "to-guest.frames").read_bytes(), (release / "from-guest.frames").read_bytes())
-    await converse(replay)
+    await converse(replay, int(release.name))
     assert replay.requests.keys() == replay.expected.keys()
     for stream, expected in replay.expected.items():
         now, then = replay.requests[stream].header(), expected.header()

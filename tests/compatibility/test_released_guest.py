@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pytest
+
 from sandkeeper_guest.protocol import FEATURES, commands, files, supervision, tunnels
 from sandkeeper_guest.protocol.op import Op
 from sandkeeper_server.deadline import Deadline
@@ -13,7 +15,7 @@ from sandkeeper_server.spec import SandboxSpec
 from tests.compatibility.conversation import converse
 from tests.harness.bare_guest import BareGuest
 from tests.harness.refusals import refused
-from tests.harness.released_guest import released_guest_sources
+from tests.harness.released_guest import SAVED_GUESTS, released_guest_sources
 from tests.harness.waiting import PATIENCE
 
 
@@ -21,11 +23,12 @@ def soon():
     return Deadline.after(PATIENCE)
 
 
-async def test_a_released_guest_holds_the_recorded_conversation(tmp_path):
-    bare = BareGuest(tmp_path, release=1)
+@pytest.mark.parametrize("release", SAVED_GUESTS)
+async def test_a_released_guest_holds_the_recorded_conversation(tmp_path, release):
+    bare = BareGuest(tmp_path, release=release)
     try:
         await bare.start(configure=False)
-        await converse(await bare.open_stream())
+        await converse(await bare.open_stream(), release)
     finally:
         await bare.kill()
 

@@ -59,8 +59,8 @@ class Seen:
 class Internet:
     """`port` serves HTTPS and `plain_port` HTTP, with `root`'s files. `proxy_port` leads to them alone."""
 
-    def __init__(self, root, authorization=AUTHORIZATION):
-        self.root = root
+    def __init__(self, root, authorization=AUTHORIZATION, port=0):
+        self.root, self.port = root, port
         self._authorization = authorization
         self.seen, self.proxied = [], []
         self.stream_ended = threading.Event()
@@ -88,7 +88,7 @@ class Internet:
         self._released = asyncio.Event()
         service = web.Server(self._handle, handler_cancellation=True, access_log=None)
         self._listeners = [
-            await self._loop.create_server(service, ADDRESS, 0, ssl=tls),
+            await self._loop.create_server(service, ADDRESS, self.port, ssl=tls),
             await self._loop.create_server(service, ADDRESS, 0),
             await asyncio.start_server(self._proxy, "127.0.0.1", 0),
             await asyncio.start_server(self._proxy, "127.0.0.1", 0, ssl=tls),

@@ -4,7 +4,7 @@
         ...  # Providers that are opened here give their sandboxes the released guest.
 
 As a program, it is today's server with that guest, for providers other than local.
-Each archive in tests/compatibility/guests is `git archive` of that release's `sandkeeper_guest`.
+Each archive in tests/compatibility/guests holds that release's `sandkeeper_guest`.
 """
 
 import runpy
@@ -16,6 +16,7 @@ from sandkeeper_server.providers import guest_bundle
 from sandkeeper_server.providers.modal import inside
 
 _ARCHIVES = Path(__file__).parents[1] / "compatibility" / "guests"
+SAVED_GUESTS = sorted(int(path.name.partition(".")[0]) for path in _ARCHIVES.glob("*.tar.gz"))
 
 
 def released_guest_sources(release=1):
