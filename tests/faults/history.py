@@ -12,6 +12,7 @@ FORK_LABEL = "fork"
 """On each copy, with the id of the fork that made it."""
 
 KILL_SERVER = "kill server"
+BREAK_LINK = "break link"
 RESTART_API_SERVER = "restart API server"
 KILL_GUEST = "kill guest"
 """Where the provider keeps the files."""
@@ -19,6 +20,9 @@ END_INSTANCE = "end instance"
 """Where its files may go with it."""
 
 _LONGEST_QUOTE = 200
+_OWN_SANDBOXES = {"BuildSnapshot": "build-", "RunOnce": "run-"}
+_ATTACHING_SECONDS = 10
+"""A call may attach to a build that an earlier attempt began."""
 
 
 def content_of(path, size):
@@ -154,6 +158,17 @@ class History:
         """The ids of the sandboxes that had an instance which met one of these faults."""
         instances = {fault.instance_id for fault in self.faults_of(*kinds)}
         return {event.sandbox_id for event in self.journal if event.data.instance_id in instances}
+
+    def lost_own_sandbox(self, call):
+        """For a build or a RunOnce: whether a fault met a sandbox made for such a call, while it ran."""
+        prefix = _OWN_SANDBOXES.get(call.method)
+        if prefix is None:
+            return False
+        instances = {event.data.instance_id for event in self.journal if event.sandbox_id.startswith(prefix)}
+        return any(
+            fault.instance_id in instances and call.began - _ATTACHING_SECONDS <= fault.began <= call.ended
+            for fault in self.faults_of(KILL_GUEST, END_INSTANCE, BREAK_LINK)
+        )
 
     def write_timeline(self, path):
         entries = sorted([*self.calls, *self.faults, *self.rollbacks], key=lambda entry: entry.began)

@@ -283,3 +283,13 @@ def test_an_ended_instance_may_take_its_files_with_it(history):
     history.faults.append(Fault(END_INSTANCE, 0, 0, "instance-a"))
     add_error(history, "FILES_LOST")
     assert broken_promises(history) == []
+
+
+def test_a_build_may_fail_only_if_a_fault_met_its_sandbox(history):
+    add_event(history, "build-1", "sandbox.created")
+    add_event(history, "build-1", "sandbox.destroyed", "finished")
+    call = add_call(history, "BuildSnapshot", failure=Failure(reason="BUILD_FAILED"))
+    history.faults.append(Fault(END_INSTANCE, call.began, call.began, "instance-a"))
+    assert broken_promises(history) == ["nothing_else_goes_wrong"]
+    history.faults.append(Fault(END_INSTANCE, call.began, call.began, "instance-build-1"))
+    assert broken_promises(history) == []

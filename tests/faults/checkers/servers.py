@@ -1,6 +1,8 @@
 """What the servers must not leave, reveal, hold or do."""
 
+import math
 import re
+from collections import defaultdict
 
 from grpc import StatusCode
 
@@ -53,33 +55,33 @@ def memory_is_bounded(history):
 
 def nothing_else_goes_wrong(history):
     """Each error and each death must be one that the faults, or the clients' races, explain."""
-    # A network plugin lags after that, and the provider rightly runs nothing in a Pod that is still open.
-    may_be_open = bool(history.faults_of(RESTART_API_SERVER))
-
-    def failed_closed(message):
-        return may_be_open and "does not enforce a NetworkPolicy" in message
-
-    destroyed = {}
+    destroyed = defaultdict(lambda: math.inf)
     for call in history.calls:
         if call.method == "DestroySandbox":
-            destroyed[call.sandbox_id] = min(call.began, destroyed.get(call.sandbox_id, call.began))
+            destroyed[call.sandbox_id] = min(call.began, destroyed[call.sandbox_id])
     for call in history.calls:
-        is_early = call.reason == "SANDBOX_NOT_FOUND" and call.ended < destroyed.get(
-            call.sandbox_id, float("inf")
-        )
-        is_bare = not call.answered and call.failure.code is StatusCode.UNKNOWN
-        is_expected = call.reason in _EXPECTED_REASONS or call.reason in _ALSO_EXPECTED.get(call.method, ())
-        if (
-            is_early
-            or is_bare
-            or (call.reason and not is_expected and not failed_closed(call.failure.message))
-        ):
+        is_early = call.reason == "SANDBOX_NOT_FOUND" and call.ended < destroyed[call.sandbox_id]
+        if is_early or not _is_explained(history, call):
             yield f"unexpected error: {call}"
     killed = {fault.instance_id for fault in history.faults_of(KILL_GUEST, END_INSTANCE)}
     for event in history.journal:
         died = event.event_type == "sandbox.failed" or event.reason in ("crashed", "evicted", "out_of_memory")
-        if died and event.data.instance_id not in killed and not failed_closed(event.data.message):
+        if died and event.data.instance_id not in killed and not _failed_closed(history, event.data.message):
             yield f"{event.sandbox_id} {event.event_type}, though nobody killed it: {event.data.message}"
     for line in history.server_log.splitlines():
         if re.search('"level": "error"|"exception":|Traceback|RuntimeWarning', line):
             yield f"the server logged: {line}"
+
+
+def _is_explained(history, call):
+    if not call.reason:
+        return call.answered or call.failure.code is not StatusCode.UNKNOWN
+    if call.reason == "BUILD_FAILED":
+        return history.lost_own_sandbox(call)
+    is_expected = call.reason in _EXPECTED_REASONS or call.reason in _ALSO_EXPECTED.get(call.method, ())
+    return is_expected or _failed_closed(history, call.failure.message)
+
+
+def _failed_closed(history, message):
+    """A network plugin lags after the API server's restart, and nothing may run in a Pod that is open."""
+    return "does not enforce a NetworkPolicy" in message and bool(history.faults_of(RESTART_API_SERVER))

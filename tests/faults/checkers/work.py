@@ -23,7 +23,11 @@ def no_file_is_lost(history):
             yield f"{event.sandbox_id} was acknowledged, then destroyed as {event.reason}"
     excused = history.struck_by(END_INSTANCE)
     for call in history.calls:
-        if call.reason == "FILES_LOST" and call.sandbox_id not in excused:
+        if (
+            call.reason == "FILES_LOST"
+            and call.sandbox_id not in excused
+            and not history.lost_own_sandbox(call)
+        ):
             yield f"nobody ended an instance of it: {call}"
 
 

@@ -2,6 +2,7 @@ import signal
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from tests.faults.history import BREAK_LINK
 from tests.faults.injector import NoTarget
 from tests.faults.processes import Held, all_pids, leads_namespace, read_proc
 from tests.faults.providers.base import Provider, entries
@@ -38,7 +39,7 @@ class Local(Provider):
     def _break_link(self, injector):
         with (
             self.any_guest(injector.recent_sandboxes()) as (sandbox, guest),
-            injector.recording("break link", sandbox.instance_id),
+            injector.recording(BREAK_LINK, sandbox.instance_id),
         ):
             if not guest.break_links():
                 raise NoTarget

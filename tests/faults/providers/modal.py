@@ -1,4 +1,4 @@
-from tests.faults.history import END_INSTANCE
+from tests.faults.history import BREAK_LINK, END_INSTANCE
 from tests.faults.injector import NoTarget
 from tests.faults.providers.base import Provider
 from tests.harness import modal_backend
@@ -47,7 +47,7 @@ class Modal(Provider):
             for execution in container.execs.values():
                 execution.process.stdin.close()
 
-        with injector.recording("break link", instance_id):
+        with injector.recording(BREAK_LINK, instance_id):
             self._modal.run(end_relays())
 
     def _stall_call(self, injector):
