@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 _HOOK_PATIENCE = 5.0
 # A shell needs milliseconds to report its state. However short the grace period is, it gets this long.
 _LEAST_PREPARATION = 1.0
+# Connections wait here for their turn. Past it the kernel drops handshakes, and later resets some of them.
+_PROXY_BACKLOG = 4096
 
 
 class Guest:
@@ -149,7 +151,7 @@ class Guest:
             try:
                 listener.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
                 listener.bind((b"127.0.0.1", PROXY_PORT))
-                listener.listen(128)
+                listener.listen(_PROXY_BACKLOG)
                 self.proxy_listener = listener
             except OSError as error:
                 listener.close()

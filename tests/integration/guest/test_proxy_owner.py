@@ -31,3 +31,12 @@ async def test_a_new_owner_ends_the_connections_that_the_old_one_carries(tmp_pat
         assert (await program)[0].result.exit_code == 0
         await commands.start(CommandRequest(command_id="b", script=CONNECT))
         assert await (await accept_connection(new.link)).read() == b"hello\n"
+
+
+async def test_a_burst_of_connections_waits_until_a_server_takes_them(tmp_path):
+    burst = b"for n in {1..600}; do exec {fd}<>/dev/tcp/127.0.0.1/${http_proxy##*:}; echo $n >&$fd; done"
+    async with BareGuest(tmp_path, proxy=True) as bare:
+        request = CommandRequest(command_id="a", script=burst, timeout=PATIENCE / 4)
+        completion, _, _ = await Commands(bare.guest.link, Deadline.after(PATIENCE)).execute(request)
+        assert (completion.result.outcome, completion.result.exit_code) == ("EXITED", 0)
+        assert await (await accept_connection(bare.guest.link)).read() == b"1\n"
