@@ -106,6 +106,7 @@ class Build:
             for each in planned:
                 for step in (each.stage, *(step for step, _ in each.steps)):
                     await self._announce(step, cached=True)
+            await self._pin_steps(planned)
             return earlier
         for each in planned:
             await self._announce(each.stage, cached=self._files[each.base].create_time < self._start_time)
@@ -115,6 +116,20 @@ class Build:
             self._files[EarlierStage(each.stage.index)] = files
         await self._leave_workshop()
         return await self._results.store(wanted, files, self._deadline)
+
+    async def _pin_steps(self, planned: Sequence[_Planned]) -> None:
+        """Those that the cache still has count as used, since the build after an edit will need them."""
+        for each in planned:
+            files = self._files.get(each.base)
+            for step, action in each.steps:
+                origin = step.origin if isinstance(step, Copy) else None
+                if files is None or (origin is not None and origin not in self._files):
+                    files = None
+                    break
+                cached_as = self._pin_step(step, action, files)
+                files = await self._cache.find(self._request.tenant, cached_as, self._deadline)
+            if files is not None:
+                self._files[EarlierStage(each.stage.index)] = files
 
     async def _plan(self) -> tuple[list[_Planned], Config]:
         planned, configs = [], dict[Origin, Config]()
@@ -183,22 +198,19 @@ class Build:
         return files
 
     async def _take_step(self, step: Step, action: str, before: SnapshotRecord) -> SnapshotRecord:
-        origin = self._files[step.origin] if isinstance(step, Copy) and step.origin else None
-        cached_as = self._pin(
-            step_id(before.files.snapshot_uid, action, origin and origin.files.snapshot_uid)
-        )
+        cached_as = self._pin_step(step, action, before)
         made_after = self._start_time if self._request.no_cache else 0
         async with self._cache.lookup(self._request.tenant, cached_as, made_after, self._deadline) as after:
             await self._announce(step, cached=after is not None)
             if after is None:
                 workshop = await self._workshop_with(before)
-                await self._perform(step, workshop, origin)
+                await self._perform(step, workshop)
                 with failures.at_line(step.line):
                     after = await self._cache.save(workshop.record, cached_as, self._deadline)
                 self._workshop = workshop, after
         return after
 
-    async def _perform(self, step: Step, workshop: Workshop, origin: SnapshotRecord | None) -> None:
+    async def _perform(self, step: Step, workshop: Workshop) -> None:
         tail = failures.OutputTail()
 
         async def on_output(data: bytes) -> None:
@@ -207,7 +219,7 @@ class Build:
 
         async with AsyncExitStack() as stack:
             source: Context | Workshop = self._context
-            if origin is not None:
+            if origin := self._origin_of(step):
                 source = await stack.enter_async_context(self._open(self._spec_for(origin)))
             try:
                 match step:
@@ -244,6 +256,14 @@ class Build:
 
     def _spec_for(self, files: SnapshotRecord) -> SandboxSpec:
         return self._request.spec.model_copy(update={"snapshot_id": files.snapshot_id})
+
+    def _origin_of(self, step: Step) -> SnapshotRecord | None:
+        """The files of the stage or image that it copies from, if it does."""
+        return self._files[step.origin] if isinstance(step, Copy) and step.origin else None
+
+    def _pin_step(self, step: Step, action: str, before: SnapshotRecord) -> str:
+        origin = self._origin_of(step)
+        return self._pin(step_id(before.files.snapshot_uid, action, origin and origin.files.snapshot_uid))
 
     def _pin(self, step: str) -> str:
         self._cache.pin(self._request.tenant, step)

@@ -8,7 +8,7 @@ go first, so a step never goes before those that stand on it.
 import hashlib
 import json
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -56,22 +56,27 @@ class Cache:
         """Keep it from this server's trimming until `release`."""
         self._pinned[tenant, step] += 1
 
+    async def find(self, tenant: str, step: str, deadline: Deadline) -> SnapshotRecord | None:
+        return await self._database.read(
+            lambda connection: snapshots.find(connection, tenant, step), deadline
+        )
+
     @asynccontextmanager
     async def lookup(
         self, tenant: str, step: str, made_after: float, deadline: Deadline
     ) -> AsyncIterator[SnapshotRecord | None]:
         """If it gives None, the block should `save` the step. Builds that need it too wait meanwhile."""
 
-        def find(connection: Connection, lock: bool = False) -> list[SnapshotRecord]:
-            return list(filter(None, [snapshots.find(connection, tenant, step, lock=lock)]))
+        def locked(connection: Connection) -> Iterable[SnapshotRecord]:
+            return filter(None, [snapshots.find(connection, tenant, step, lock=True)])
 
         async with self._making.holding(f"{tenant} {step}", deadline):
-            found = await self._database.read(find, deadline)
-            if found and found[0].create_time >= made_after and is_fresh(found[0], self._clock.now()):
-                yield found[0]
+            found = await self.find(tenant, step, deadline)
+            if found and found.create_time >= made_after and is_fresh(found, self._clock.now()):
+                yield found
                 return
             if found:
-                await self._snapshots.delete_chosen(lambda connection: find(connection, lock=True), deadline)
+                await self._snapshots.delete_chosen(locked, deadline)
             yield None
 
     async def save(

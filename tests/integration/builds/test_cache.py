@@ -94,6 +94,20 @@ def test_the_cache_has_a_budget_for_each_tenant_and_is_in_no_list_or_quota(own_p
     assert os.listdir(kept) == []
 
 
+@pytest.mark.slow
+def test_a_build_that_is_wholly_cached_counts_as_a_use_of_its_steps(own_project):
+    project = own_project(build_cache_size="15MiB")
+    large = "RUN head -c 6M /dev/urandom > /{}\n".format
+    stages = f"{large('a')}FROM {project.image}\nCOPY --from=0 /bin/sh /copied\n"
+    project.write(stages).build()
+    project.write(large("b")).build()
+    project.write(stages).build()
+    project.write(large("c")).build()
+
+    project.write(stages + "RUN true").build()
+    assert project.steps_run == ["RUN true"]
+
+
 def _accepts(client):
     try:
         return client.server_info()
