@@ -49,7 +49,7 @@ class Keyring:
                 raise _refusal("this server needs an API key: send `authorization: Bearer KEY`")
             return _ANYONE
         scheme, _, secret = authorization.strip().partition(" ")
-        if scheme.lower() != "bearer":
+        if scheme.lower() != "bearer" or not secret.isascii():
             raise _refusal("the authorization header must be `Bearer KEY`")
         digest = keys.digest(secret.strip())
         if digest not in self._identities:

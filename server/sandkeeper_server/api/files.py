@@ -57,6 +57,7 @@ class FileServicer:
         path = _required_path("path", request.path)
         offset = fields.not_negative("offset", request.offset)
         length = fields.not_negative("length", request.length) or None
+        call.bound_sending()
         with await self._with_files(
             request, call, lambda files: files.read(path, offset, length)
         ) as download:
@@ -159,6 +160,7 @@ class FileServicer:
         self, request: pb.DownloadArchiveRequest, call: Call
     ) -> AsyncGenerator[pb.DownloadArchiveResponse, None]:
         path = fields.path("path", request.path)
+        call.bound_sending()
         with await self._with_files(request, call, lambda files: files.pack(path)) as download:
             async for data in download:
                 yield pb.DownloadArchiveResponse(data=data)

@@ -13,9 +13,9 @@ from sandkeeper_server.errors import Reason, SandkeeperError
 
 T = TypeVar("T")
 
-_RETRY_SECONDS = 0.25
+RETRY_SECONDS = 0.25
 _TURNS_PER_TENANT, _TURNS_PER_CONNECTION = 16, 8
-_ASSURED_SHARE = 16
+ASSURED_SHARE = 16
 _TURN_SECONDS = 1
 _RECLAIM_AFTER_BYTES = 16 << 20
 _RECLAIM_DELAY = 2
@@ -125,7 +125,7 @@ class BytesInFlight:
 
     def _has_room(self, tenant: str, size: int) -> bool:
         limit = self._server_limit
-        return self._total + size <= limit or self._by_tenant[tenant] < limit // _ASSURED_SHARE
+        return self._total + size <= limit or self._by_tenant[tenant] < limit // ASSURED_SHARE
 
     def _take(self, tenant: str, size: int) -> None:
         self._total += size
@@ -143,7 +143,7 @@ class BytesInFlight:
             "nothing was started, so send the request again shortly"
         )
         return SandkeeperError(
-            Reason.OVERLOADED, message, retry_after=_RETRY_SECONDS, metadata={"scope": scope}
+            Reason.OVERLOADED, message, retry_after=RETRY_SECONDS, metadata={"scope": scope}
         )
 
 

@@ -36,6 +36,8 @@ class ListenerSettings(SettingsGroup):
     """The sites whose pages may call the HTTP port, such as https://app.example.com."""
     http_allowed_hosts: list[str] = Field(default=[])
     """Names, besides localhost, that the HTTP port answers to while there is no API key."""
+    http_max_connections: int = Field(default=4096, ge=1)
+    """Connections to the HTTP port. Past it, idle ones are closed, and new calls are refused if none is."""
     tls_certificate_file: Path | None = None
     """A PEM certificate chain. With tls_key_file, it turns TLS on."""
     tls_key_file: Path | None = None

@@ -37,6 +37,8 @@ class LogServicer:
     ) -> AsyncGenerator[pb.StreamLogsResponse, None]:
         if request.cursor and request.HasField("tail"):
             raise InvalidArgument("tail", "cannot be combined with a cursor; give one of them")
+        if request.no_follow:
+            call.bound_sending()
         lines = self._logs.stream(
             call.tenant,
             fields.sandbox_id(request),

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from typing import Any, Protocol
 
 from google.protobuf.descriptor import MethodDescriptor
@@ -43,14 +43,24 @@ class Call:
 
     `deadline` bounds ordinary work. `open_ended` is for a stream that the caller follows: it is the same, but
     never passes if the caller gave no deadline. `backstop`, a moment later, ends a handler that missed both.
+    The handler of a stream that is not followed calls `bound_sending`.
     """
 
-    __slots__ = ("automatic_keep_alive", "backstop", "deadline", "identity", "interruption", "open_ended")
+    __slots__ = (
+        "automatic_keep_alive",
+        "backstop",
+        "deadline",
+        "identity",
+        "interruption",
+        "open_ended",
+        "sending_deadline",
+    )
     identity: Identity
 
     def __init__(self, time_remaining: float | None, default_budget: float) -> None:
         self.automatic_keep_alive = True
         self.interruption: SandkeeperError | None = None
+        self.sending_deadline: Deadline | None = None
         if time_remaining is None:
             self.deadline = Deadline.after(default_budget)
             self.open_ended = self.backstop = self.deadline.renewed(math.inf)
@@ -63,6 +73,11 @@ class Call:
     @property
     def tenant(self) -> str:
         return self.identity.tenant
+
+    def bound_sending(self) -> None:
+        """Wait only until `deadline` for a caller that has stopped reading, even if it gave no deadline."""
+        if self.deadline is not self.open_ended:
+            self.sending_deadline = self.deadline
 
     def deadline_after(self, seconds: float) -> Deadline:
         """The caller's deadline or, if it gave none, the default budget on top of `seconds`."""
@@ -104,7 +119,7 @@ class RpcRunner:
         self._calls: dict[Call, asyncio.Task[Any]] = {}
         self.in_flight = BytesInFlight(settings.max_bytes_in_flight, settings.sandbox_max_bytes_in_flight)
         self._rates = CallRates(settings.key_rate_limit, settings.key_rate_burst)
-        self._closed = False
+        self.is_closed = False
 
     async def run(
         self,
@@ -138,10 +153,10 @@ class RpcRunner:
                 task.cancel()
 
     def refuse_new_calls(self) -> None:
-        self._closed = True
+        self.is_closed = True
 
     async def _handle(self, route: Route, receive: Receive, call: Call, send: Send) -> Any:
-        if self._closed:
+        if self.is_closed:
             raise ShuttingDown()
         task = asyncio.current_task()
         assert task is not None
@@ -183,14 +198,19 @@ class RpcRunner:
             keep_alives = asyncio.create_task(send_keep_alives())
             keep_alives.add_done_callback(lambda task: task.cancelled() or task.exception())
 
+        def in_time() -> AbstractAsyncContextManager[None]:
+            deadline = call.sending_deadline
+            return nullcontext() if deadline is None else deadline.phase("download", traced=False)
+
         # Most streams end long before the first is due, and a timer costs less than a task.
         keep_alives = asyncio.get_running_loop().call_later(interval, begin_keep_alives)
         try:
             async with aclosing(route.handler(request, call)) as responses:
                 async for response in responses:
-                    async with sending:
+                    async with in_time(), sending:
                         await send(response)
                     sent += 1
-            await sending.acquire()  # So that a keep-alive is not cancelled when it is half sent.
+            async with in_time():
+                await sending.acquire()  # So that a keep-alive is not cancelled when it is half sent.
         finally:
             keep_alives.cancel()

@@ -6,8 +6,9 @@ import random
 import re
 import shutil
 import socket
+import ssl
 import struct
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -27,6 +28,7 @@ INFO = "/sandkeeper.v1.SandboxService/GetServerInfo"
 CREATE = "/sandkeeper.v1.SandboxService/CreateSandbox"
 EXEC = "/sandkeeper.v1.SessionService/Exec"
 STREAM_EXEC = "/sandkeeper.v1.SessionService/StreamExec"
+WATCH = "/sandkeeper.v1.SandboxService/WatchLifecycleEvents"
 JSON, STREAM = {"Content-Type": "application/json"}, {"Content-Type": "application/connect+json"}
 
 
@@ -127,13 +129,24 @@ def test_a_client_that_leaves_cancels_its_command(server, box):
 def test_a_stream_outlasts_an_unfinished_request_and_ends_when_the_server_stops(start_server):
     server = start_server(http_listen="127.0.0.1:0", keep_alive_interval=0.1, default_deadline=1)
     server.http_address = http_address(server)
-    url = f"http://{server.http_address}/sandkeeper.v1.SandboxService/WatchLifecycleEvents"
+    url = f"http://{server.http_address}{WATCH}"
     head = [f"POST {INFO} HTTP/1.1", "Content-Type: application/json", "Content-Length: 2"]
     with httpx.stream("POST", url, content=enveloped({}), headers=STREAM, trust_env=False) as response:
         with sent(server, head, b"{") as unfinished:
             assert unfinished.recv(100).startswith(b"HTTP/1.1 504 ")
         assert server.stop() == 0
         assert reason_of(messages_in(response.read())[-1]["error"]) == "SHUTTING_DOWN"
+
+
+@pytest.mark.slow
+def test_a_download_that_is_not_read_ends_by_the_default_deadline(start_server):
+    server = start_server(http_listen="127.0.0.1:0", default_deadline=2)
+    server.http_address, box = http_address(server), server.create()
+    box.output("truncate -s 1G large")
+    file, archive = (f"GET /v1/sandboxes/{box.id}/{kind}?path=large HTTP/1.1" for kind in ("file", "archive"))
+    with sent(server, [file]), sent(server, [archive]):
+        wait_for(lambda: "ReadFile: DEADLINE_EXCEEDED" in server.log())
+        wait_for(lambda: "DownloadArchive: DEADLINE_EXCEEDED" in server.log())
 
 
 @pytest.mark.parametrize(
@@ -256,6 +269,8 @@ def test_no_request_is_an_internal_error(http, command, noise):
         ("PUT", "/v1/build-contexts?path=a", {}, 400),
         ("GET", "/v1/sandboxes/none/archive?exclude", {}, 400),
         ("GET", "/v1/sandboxes/none/file?path=a", {}, 404),
+        ("GET", "/v1/sandboxes/none/file?path=a&no_wake=true", {}, 404),
+        ("GET", "/v1/sandboxes/none/archive?no_wake=perhaps", {}, 400),
         ("GET", "/v1/sandboxes/none/file?path=a&path=b", {}, 400),
         ("GET", "/v1/sandboxes/none/file?path=%ff", {}, 400),
         ("GET", f"/v1/sandboxes/none/file?path=a&offset={1 << 70}", {}, 400),
@@ -312,6 +327,58 @@ def test_an_upload_that_breaks_off_changes_nothing(server, box, framing, body):
         assert b" 200 " not in connection.recv(100)
 
     wait_for(lambda: box.output("ls -A whole; cat whole/file") == "file\nold")
+
+
+@pytest.mark.parametrize("request_line", ["PUT /v1/sandboxes/{}/file?path=a", f"POST {INFO}"])
+def test_a_malformed_chunk_is_refused_at_once(server, box, request_line):
+    head = ["Transfer-Encoding: chunked", "Content-Type: application/json", "Expect: 100-continue"]
+    with sent(server, [f"{request_line.format(box.id)} HTTP/1.1", *head]) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 100 ")
+        connection.sendall(b"1\r\n{\r\nnonsense\r\n")
+        assert b"its chunks are malformed" in connection.makefile("rb").read()
+
+
+def test_a_request_may_follow_an_upload_without_waiting_for_its_answer(server, box):
+    head = [f"PUT /v1/sandboxes/{box.id}/file?path=a HTTP/1.1", "Transfer-Encoding: chunked"]
+    with sent(server, head, b"1\r\na\r\n0\r\n\r\nGET /healthz HTTP/1.0\r\n\r\n") as connection:
+        assert re.findall(rb"HTTP/1.. (\d+)", connection.makefile("rb").read()) == [b"200", b"200"]
+
+
+@pytest.mark.slow
+def test_a_full_port_closes_idle_connections_and_refuses_the_tenant_that_filled_it(make_server):
+    server = make_server(http_listen="127.0.0.1:0", http_max_connections=16)
+    server.run("certificate", "127.0.0.1", "--directory", server.directory)
+    server.settings["tls_certificate_file"] = certificate = server.directory / "sandkeeper.crt"
+    server.settings["tls_key_file"] = server.directory / "sandkeeper.key"
+    alice, bob = (
+        {"Authorization": f"Bearer {server.run('keys', 'create', '--tenant', tenant).stdout.strip()}"}
+        for tenant in ("alice", "bob")
+    )
+    address = http_address(server.start())
+    host, _, port = address.rpartition(":")
+    trust = ssl.create_default_context(cafile=certificate)
+    with ExitStack() as stack:
+        http = stack.enter_context(httpx.Client(base_url=f"https://{address}", verify=trust, trust_env=False))
+        watch = {"content": enveloped({}), "headers": STREAM | alice, "timeout": PATIENCE}
+        watches = [stack.enter_context(http.stream("POST", WATCH, **watch)) for _ in range(16)]
+        silent = [
+            stack.enter_context(socket.create_connection((host, int(port)), PATIENCE)) for _ in range(130)
+        ]
+        assert silent[0].recv(1) == silent[1].recv(1) == b""
+
+        refused = http.post(INFO, json={}, headers=alice)
+        assert (refused.status_code, reason_of(refused.json())) == (429, "OVERLOADED")
+        assert http.post(INFO, json={}, headers=bob).status_code == http.get("/healthz").status_code == 200
+        watches[0].close()
+        wait_for(lambda: http.post(INFO, json={}, headers=alice).status_code == 200)
+
+        assert server.stop() == 0
+        assert reason_of(messages_in(watches[1].read())[-1]["error"]) == "SHUTTING_DOWN"
+    assert "Traceback" not in server.log()
+
+
+def test_a_key_that_is_not_text_is_refused_as_any_wrong_key(http):
+    assert http.post(INFO, json={}, headers={"Authorization": b"Bearer \xff"}).status_code == 401
 
 
 def test_a_refused_upload_is_not_asked_for(server):

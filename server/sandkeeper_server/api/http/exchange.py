@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
@@ -31,24 +31,28 @@ _ALWAYS = {
 class Exchange:
     """Its reads and writes raise `CancelledError` once the client has gone, as `RpcRunner` expects."""
 
-    def __init__(self, request: web.BaseRequest, runner: RpcRunner) -> None:
+    def __init__(self, request: web.BaseRequest, runner: RpcRunner, admit: Callable[[str], None]) -> None:
+        """`admit` is given the call's tenant once that is known, and raises to refuse the call."""
         self.request = request
         self.response = web.StreamResponse(headers=_ALWAYS)
         self._runner = runner
+        self._admit = admit
         self._invited = False
 
     async def run(self, route: Route, receive: Receive, send: Send) -> Any:
         headers = {name.lower(): value for name, value in self.request.headers.items()}
         remaining = _time_remaining(headers)
 
-        async def receive_in_time(tenant: str) -> tuple[Any, int]:
-            """Even a call that may last for ever must finish its request."""
+        async def admit_and_receive(tenant: str) -> tuple[Any, int]:
+            self._admit(tenant)
+            if remaining is not None:
+                return await receive(tenant)
+            # Even a call that may last for ever must finish its request.
             deadline = Deadline.after(self._runner.settings.default_deadline)
             async with deadline.phase("queueing", traced=False):
                 return await receive(tenant)
 
-        bounded = receive_in_time if remaining is None else receive
-        return await self._runner.run(route, bounded, headers, remaining, send)
+        return await self._runner.run(route, admit_and_receive, headers, remaining, send)
 
     async def read(self, most: int) -> bytes:
         """Fewer than `most` bytes only if the body ends."""

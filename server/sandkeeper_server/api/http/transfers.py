@@ -96,6 +96,11 @@ def _require_plain_upload(request: web.BaseRequest) -> None:
 
 
 def _set(message: Message, name: str, text: str) -> None:
+    if isinstance(getattr(message, name), bool):
+        if text.lower() not in ("true", "false"):
+            raise InvalidArgument(name, "must be true or false")
+        setattr(message, name, text.lower() == "true")
+        return
     is_text = isinstance(getattr(message, name), str)
     try:
         setattr(message, name, text if is_text else int(text, 8 if name == "mode" else 10))

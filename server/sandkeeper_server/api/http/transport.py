@@ -1,37 +1,30 @@
-"""The HTTP port: its connections, and which protocol answers each request."""
+"""The HTTP port: its socket, and which protocol answers each request."""
 
-import asyncio
-import logging
 import os
 import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
 from sandkeeper_server.api.http import browsers, codecs
 from sandkeeper_server.api.http.connect import ConnectCall
+from sandkeeper_server.api.http.connections import Connection, Connections
 from sandkeeper_server.api.http.errors import HttpError
 from sandkeeper_server.api.http.exchange import Exchange, check_framing
 from sandkeeper_server.api.http.transfers import Transfer
 from sandkeeper_server.api.listener import Listener, ListenerSettings
 from sandkeeper_server.api.rpc import Route, RpcRunner
 from sandkeeper_server.api.status import as_public_error
-from sandkeeper_server.errors import StartupError
+from sandkeeper_server.errors import ShuttingDown, StartupError
 from sandkeeper_server.gateway.settings import host_and_port
 from sandkeeper_server.net import tls
 
 _BACKLOG = 1024
-_IDLE_SECONDS = 650
-"""Longer than load balancers keep a connection, so that none sends a request on one that is closing."""
-_MAX_LINE_BYTES = 16 << 10
-"""Room for the longest path, percent-encoded."""
-
-# aiohttp logs each malformed request with a traceback and the request's text, which may hold a key.
-_protocol_logger = logging.getLogger(f"{__name__}.protocol")
-_protocol_logger.disabled = True
+_HEALTH_PATH = "/healthz"
 
 
 class HttpTransport:
@@ -40,6 +33,7 @@ class HttpTransport:
         self._listener = listener
         self._guard = browsers.BrowserGuard(settings, listener, has_keys)
         self._socket = _bind(listener)
+        self._connections = Connections(settings.http_max_connections)
         self._json_thread = ThreadPoolExecutor(1, "json")
         self._codecs: dict[str, codecs.Codec] = {
             "json": codecs.Json(self._json_thread),
@@ -48,41 +42,40 @@ class HttpTransport:
 
     async def start(self, routes: Sequence[Route], runner: RpcRunner) -> None:
         self._routes, self._runner = {route.name: route for route in routes}, runner
-        self._server = web.Server(
-            self._serve,
-            handler_cancellation=True,
-            access_log=None,
-            logger=_protocol_logger,
-            auto_decompress=False,
-            keepalive_timeout=_IDLE_SECONDS,
-            max_line_size=_MAX_LINE_BYTES,
-        )
+        self._server = web.Server(self._serve, handler_cancellation=True)
         keys = self._listener.tls
-        self._accepting = await asyncio.get_running_loop().create_server(
-            self._server,
-            sock=self._socket,
-            backlog=_BACKLOG,
-            ssl=keys and tls.server_context(keys.chain, keys.key),
-        )
+        context = keys and tls.server_context(keys.chain, keys.key)
+        self._connections.start_accepting(self._socket, self._server, context)
 
     async def stop(self, grace: float) -> None:
-        self._accepting.close()
+        await self._connections.stop_accepting()
+        self._socket.close()
         self._server.pre_shutdown()  # Or each idle connection would be waited for.
         await self._server.shutdown(grace)
         self._json_thread.shutdown(wait=False, cancel_futures=True)
 
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
-        exchange = Exchange(request, self._runner)
+        connection = request.protocol
+        assert isinstance(connection, Connection)
+        connection.watch_body(request.content)
+        exchange = Exchange(request, self._runner, partial(self._connections.begin_call, connection))
         try:
             await self._answer(exchange)
         except HttpError as error:
             await exchange.fail(error)
         except Exception as error:
             await exchange.fail(HttpError.of(as_public_error(error)))
+        finally:
+            self._connections.end_call(connection)
         return exchange.response
 
     async def _answer(self, exchange: Exchange) -> None:
         request = exchange.request
+        if request.path == _HEALTH_PATH:  # Probes send no key, and may speak HTTP/1.0 with no Host.
+            if self._runner.is_closed:
+                raise ShuttingDown()
+            await exchange.finish("text/plain", b"serving\n")
+            return
         exchange.response.headers.update(self._guard.admit(request))
         check_framing(request)
         if request.method == "OPTIONS":
@@ -99,12 +92,14 @@ def _bind(listener: Listener) -> socket.socket:
         if listener.socket_path:
             if Path(listener.socket_path).is_socket():  # `Listener` has found that nobody answers there.
                 Path(listener.socket_path).unlink()
-            bound = socket.create_server(listener.socket_path, family=socket.AF_UNIX)
+            bound = socket.create_server(listener.socket_path, family=socket.AF_UNIX, backlog=_BACKLOG)
             listener.bound(0)
             return bound
         host, port = host_and_port(listener.address)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        bound = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        bound = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
     except OSError as error:
         cause = f"cannot listen on {listener.address}: {os.strerror(error.errno or 0)}"
         raise StartupError(f"{cause}; pick another with --http-listen") from None
