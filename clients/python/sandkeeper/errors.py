@@ -33,6 +33,10 @@ class FailedPreconditionError(SandkeeperError):
     """The call cannot succeed as things stand."""
 
 
+class ServerOutdatedError(FailedPreconditionError):
+    """The server is older than this client, and lacks the call or one of its options. Nothing was done."""
+
+
 class AbortedError(SandkeeperError):
     """Another operation overtook the call."""
 

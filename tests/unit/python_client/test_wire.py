@@ -17,7 +17,7 @@ from sandkeeper import errors
 from sandkeeper._wire import connection
 from sandkeeper._wire.transport import BlockingTransport
 from sandkeeper.options import command_spec, sandbox_spec
-from sandkeeper.v1 import event_pb2, file_service_pb2, sandbox_pb2, webhook_service_pb2
+from sandkeeper.v1 import event_pb2, file_service_pb2, sandbox_pb2, server_info_pb2, webhook_service_pb2
 from sandkeeper.v1 import sandbox_service_pb2 as sandboxes
 from sandkeeper.v1 import session_service_pb2 as sessions
 from sandkeeper_server.errors import Reason
@@ -32,6 +32,7 @@ METHODS = {method.name: method for service in SERVICES for method in service.met
 OK = (), grpc.StatusCode.OK, ""
 LOST = (), grpc.StatusCode.UNAVAILABLE, "Socket closed"
 EXITED = {"outcome": "COMMAND_OUTCOME_EXITED", "exit_code": 0}
+CREDENTIAL = sandkeeper.Credential.bearer("a.example", "token")
 
 
 def refusal(reason, code=None, retry_after=None, **metadata):
@@ -303,3 +304,38 @@ def test_a_failed_clean_up_does_not_hide_the_exception_of_the_block(wire, client
     assert wire.answer("DestroySandbox", status=refusal("INTERNAL")).if_uid == "u"
     assert isinstance(call.exception(), KeyError)
     assert call.exception().__notes__ == ["Cleaning up failed too: what to do"]
+
+
+@pytest.mark.parametrize(
+    ("option", "use"),
+    [
+        ("mounts", lambda client, _: client.sandbox(mounts=["cache:/cache"]).__enter__()),
+        ("sudo", lambda client, _: client.create_sandbox(sudo=True)),
+        ("credentials", lambda client, _: client.run_once("ls", credentials=[CREDENTIAL])),
+        ("credentials", lambda _, box: box.update(credentials=[CREDENTIAL])),
+        ("clean_env", lambda client, _: client.run_once("ls", clean_env=True)),
+        ("clean_env", lambda _, box: box.exec("ls", clean_env=True)),
+        ("clean_env", lambda _, box: box.exec("ls", clean_env=True, max_output_bytes=1)),
+        ("service", lambda _, box: box.spawn("ls", service=True)),
+        ("depth", lambda _, box: box.files.list(depth=2)),
+    ],
+)
+def test_an_option_that_the_first_release_would_ignore_is_never_sent_to_it(wire, client, box, option, use):
+    call = wire.begin(use, client, box)
+    wire.answer("GetServerInfo", server_info_pb2.GetServerInfoResponse(limits={"max_labels": 64}))
+    assert isinstance(call.exception(), errors.ServerOutdatedError)
+    assert f"would ignore {option};" in str(call.exception())
+
+
+def test_a_current_server_is_asked_only_once(wire, client):
+    call = wire.begin(lambda: [client.create_sandbox(sudo=True) for _ in range(2)])
+    wire.answer("GetServerInfo", server_info_pb2.GetServerInfoResponse(limits={"max_mounts": 16}))
+    for _ in range(2):
+        assert wire.answer("CreateSandbox", sandboxes.CreateSandboxResponse(sandbox=running())).spec.sudo
+    assert len(call.result()) == 2
+
+
+def test_a_call_that_the_server_lacks_says_that_it_is_older(wire, box):
+    call = wire.begin(box.fork)
+    wire.answer("ForkSandbox", status=((), grpc.StatusCode.UNIMPLEMENTED, "Method not found!"))
+    assert isinstance(call.exception(), errors.ServerOutdatedError)

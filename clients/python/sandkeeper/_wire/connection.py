@@ -14,12 +14,13 @@ from typing import Any, Protocol, TypeVar
 import grpc
 
 from sandkeeper import errors
-from sandkeeper._wire import deadlines
+from sandkeeper._wire import deadlines, versions
 from sandkeeper._wire.status import translate
 from sandkeeper._wire.transport import Download, Request, Response, T, Transport, Unary, Upload
 from sandkeeper.v1.file_service_pb2 import WriteFileRequest, WriteFileResponse
 from sandkeeper.v1.file_service_pb2_grpc import FileServiceStub
 from sandkeeper.v1.sandbox_service_pb2_grpc import SandboxServiceStub
+from sandkeeper.v1.server_info_pb2 import GetServerInfoRequest
 from sandkeeper.v1.session_service_pb2_grpc import SessionServiceStub
 from sandkeeper.v1.volume_service_pb2_grpc import VolumeServiceStub
 from sandkeeper.v1.webhook_service_pb2_grpc import WebhookServiceStub
@@ -61,6 +62,7 @@ class Connection:
         self.retry_for = retry_for
         self.answered = False
         """Until the server has answered once, a failure to connect more likely means a wrong address."""
+        self._knows_newer_options = False
         self.closed = False
 
     @cached_property
@@ -99,9 +101,7 @@ class Connection:
     async def _attempt(self, rpc: Unary[Request, Response], request: Request, retries: Retries) -> Response:
         began = time.monotonic()
         try:
-            response = await self.transport.unary(
-                rpc, self._marked(request), self._timeout(deadlines.expiry())
-            )
+            response = await self.transport.unary(rpc, request, self._timeout(deadlines.expiry()))
         except grpc.RpcError as failure:
             error = self._error(failure)
             broke = isinstance(error, errors.ConnectionFailedError | errors.ShuttingDownError)
@@ -116,6 +116,7 @@ class Connection:
     ) -> Response:
         """For requests that are safe to repeat."""
         retries = retries or Retries(self)
+        await self._prepare(request)
         return await self.retrying(lambda: self._attempt(rpc, request, retries), retries)
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]], retries: Retries | None = None) -> T:
@@ -140,8 +141,9 @@ class Connection:
     ) -> AsyncGenerator[Response, None]:
         """Sends `request` again after a break. The reader keeps the position in it up to date."""
         retries = retries or Retries(self)
+        await self._prepare(request)
         while True:
-            responses = self.transport.download(rpc, self._marked(request), self._timeout(retries.expiry))
+            responses = self.transport.download(rpc, request, self._timeout(retries.expiry))
             try:
                 async with aclosing(responses):
                     async for response in responses:
@@ -195,10 +197,18 @@ class Connection:
         self.closed = True
         await self.transport.close()
 
-    def _marked(self, request: Request) -> Request:
+    async def _prepare(self, request: object) -> None:
+        """Adds `no_wake`, and refuses a request of which the server would ignore a part."""
         if self._no_wake and hasattr(request, "no_wake"):
             request.no_wake = True
-        return request
+        if self._knows_newer_options or not (options := versions.newer_options(request)):
+            return
+        if versions.is_first_release(await self.call(self.sandboxes.GetServerInfo, GetServerInfoRequest())):
+            raise errors.ServerOutdatedError(
+                f"the server at {self.transport.endpoint.target} is older than this client, "
+                f"and would ignore {' and '.join(options)}; upgrade it"
+            )
+        self._knows_newer_options = True
 
     def _timeout(self, expiry: float) -> float | None:
         if self.closed:

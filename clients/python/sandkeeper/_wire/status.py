@@ -37,6 +37,11 @@ def translate(failure: grpc.RpcError, endpoint: Endpoint) -> errors.SandkeeperEr
     if info.domain != "sandkeeper":
         if code in _CONNECTION_CODES:
             return errors.ConnectionFailedError(_unreachable(endpoint, message))
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            return errors.ServerOutdatedError(
+                f"the server at {endpoint.target} lacks this call; "
+                f"it may be older than this client ({message})"
+            )
         return _BY_CODE.get(code, errors.SandkeeperError)(message)
     kind = errors.SandkeeperError.by_reason.get(info.reason) or _BY_CODE.get(code, errors.SandkeeperError)
     retry_after = retry.retry_delay.ToTimedelta().total_seconds() if retry.HasField("retry_delay") else None
