@@ -30,6 +30,28 @@ def test_a_block_whose_sandbox_fails_to_start_leaves_nothing(client, labels):
     assert client.list_sandboxes(labels=labels) == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("named", [False, True])
+def test_a_block_whose_start_refuses_an_argument_leaves_nothing(client, labels, named):
+    sandbox_id = labels["test"] if named else None
+    with (
+        pytest.raises(errors.InvalidArgumentError, match="did not start"),
+        client.sandbox(sandbox_id, labels=labels, workdir="/proc/absent/directory"),
+    ):
+        pass
+    assert client.list_sandboxes(labels=labels) == []
+
+
+@pytest.mark.slow
+def test_a_block_that_is_refused_spares_a_failed_sandbox_with_its_id(client, labels):
+    with pytest.raises(errors.InvalidArgumentError):
+        client.create_sandbox(labels["test"], labels=labels, workdir="/proc/absent/directory")
+    for options in ({"cpus": -1}, {"env": {"OTHER": "request"}}):
+        with pytest.raises(errors.SandkeeperError), client.sandbox(labels["test"], **options):
+            pass
+    assert client.destroy_sandboxes(labels=labels) == [labels["test"]]
+
+
 def test_a_block_never_destroys_a_sandbox_that_is_not_its_own(client, box):
     with pytest.raises(errors.SandboxExistsError), client.sandbox(box.id, env={"OTHER": "request"}):
         pass

@@ -8,8 +8,9 @@ import random
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager
+from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import grpc
 
@@ -40,6 +41,10 @@ _PASSING = (
     errors.ShuttingDownError,
     errors.StoreUnavailableError,
 )
+_closing = ContextVar("sandkeeper_closing", default=False)
+"""Set for the calls that `close` itself makes, which are the only ones that a closed client lets through."""
+
+CleanUp: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 
 
 class _PageRequest(Protocol):
@@ -63,7 +68,9 @@ class Connection:
         self.answered = False
         """Until the server has answered once, a failure to connect more likely means a wrong address."""
         self._knows_newer_options = False
-        self.closed = False
+        self._closed = False
+        self._owed: dict[CleanUp, None] = {}
+        """The clean-ups of the blocks that are open, oldest first."""
 
     @cached_property
     def sandboxes(self) -> SandboxServiceStub:
@@ -185,17 +192,45 @@ class Connection:
             pending.add_note(f"Cleaning up failed too: {error}")
 
     @asynccontextmanager
-    async def finishing_with(self, work: Callable[[], Coroutine[Any, Any, object]]) -> AsyncIterator[None]:
+    async def finishing_with(self, work: CleanUp) -> AsyncIterator[None]:
+        """Runs `work` when the block ends, or when the client is closed before that. It may be run twice."""
+        self._owed[work] = None
+        pending = None
         try:
             yield
         except BaseException as error:
-            await self.clean_up(work(), error)
+            pending = error
             raise
-        await self.clean_up(work(), None)
+        finally:
+            try:
+                if not self._closed:
+                    await self.clean_up(work(), pending)
+            finally:
+                if not self._closed:
+                    self._owed.pop(work, None)
 
     async def close(self) -> None:
-        self.closed = True
-        await self.transport.close()
+        """Other tasks may still be inside their blocks, as after an error in one task of a `gather`."""
+        was_open, self._closed = not self._closed, True
+        try:
+            if was_open and self._owed:
+                await self.transport.uncancellable(self._finish_blocks())
+        finally:
+            await self.transport.close()
+
+    async def _finish_blocks(self) -> None:
+        token = _closing.set(True)
+        try:
+            for work in reversed(self._owed.copy()):
+                try:
+                    with deadlines.cleanup_deadline():
+                        await work()
+                except errors.SandkeeperError as error:
+                    _log.warning("cleaning up after an open block failed: %s", error)
+                    if isinstance(error, errors.ConnectionFailedError | errors.DeadlineExceededError):
+                        return  # Each of the others would wait as long.
+        finally:
+            _closing.reset(token)
 
     async def _prepare(self, request: object) -> None:
         """Adds `no_wake`, and refuses a request of which the server would ignore a part."""
@@ -211,12 +246,12 @@ class Connection:
         self._knows_newer_options = True
 
     def _timeout(self, expiry: float) -> float | None:
-        if self.closed:
+        if self._closed and not _closing.get():
             raise errors.SandkeeperError("the client is closed")
         return None if expiry == math.inf else max(expiry - time.monotonic(), 0)
 
     def _error(self, failure: grpc.RpcError) -> errors.SandkeeperError:
-        if self.closed:
+        if self._closed and not _closing.get():
             return errors.SandkeeperError("the client is closed")
         error = translate(failure, self.transport.endpoint)
         self.answered |= bool(error.reason)

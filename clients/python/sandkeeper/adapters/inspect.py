@@ -157,8 +157,8 @@ class SandkeeperEnvironment(SandboxEnvironment):
         sandbox = await client.create_sandbox(labels=_OWNER_LABEL | run.label, **options)
         try:
             await _start(sandbox, service)
-        except Exception:
-            await sandbox.destroy()
+        except BaseException as error:
+            await client._connection.clean_up(sandbox.destroy(), error)
             raise
         return {service.name: cls(sandbox, client.address)}
 

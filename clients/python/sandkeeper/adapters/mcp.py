@@ -272,12 +272,15 @@ def build_server(sandbox: AsyncSandbox, *, checkpoints: list[str] | None = None)
 @asynccontextmanager
 async def _deleted_afterwards(client: AsyncClient) -> AsyncIterator[list[str]]:
     snapshot_ids: list[str] = []
-    try:
-        yield snapshot_ids
-    finally:
+
+    async def delete() -> None:
         for snapshot_id in snapshot_ids:
             with suppress(SnapshotNotFoundError):
                 await client.delete_snapshot(snapshot_id)
+
+    # An MCP client closes the input and sends SIGTERM soon after, which must not cut this short.
+    async with client._connection.finishing_with(delete):
+        yield snapshot_ids
 
 
 async def serve(

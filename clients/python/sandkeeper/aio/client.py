@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -45,14 +45,14 @@ from sandkeeper.v1.server_info_pb2 import GetServerInfoRequest
 
 DEFAULT_RETRY_SECONDS = 60.0
 
-_LEFT_AS_FAILED = (errors.StartFailedError, errors.ImageNotFoundError, errors.ProviderFailedError)
-# The create was refused, or its connection broke, after which the server destroys the sandbox by itself.
+# The create never began, or its connection broke, after which the server destroys the sandbox by itself.
+# Any other error, even one about an argument, may come from the start, which leaves a failed sandbox.
 _NOTHING_TO_DESTROY = (
     errors.ConnectionFailedError,
-    errors.InvalidArgumentError,
-    errors.PermissionDeniedError,
+    errors.ReadOnlyKeyError,
+    errors.SandboxExistsError,
+    errors.ServerOutdatedError,
     errors.UnauthenticatedError,
-    errors.VolumeNotFoundError,
     TypeError,
     ValueError,
 )
@@ -107,7 +107,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        """Ends the calls that are under way. Sandboxes live on."""
+        """Ends the calls that are under way. Sandboxes live on, except those of `sandbox` blocks."""
         await self._connection.close()
 
     async def create_sandbox(
@@ -138,18 +138,34 @@ class AsyncClient:
     ) -> AsyncIterator[AsyncSandbox]:
         """A sandbox that is destroyed when the block ends, however it ends."""
         chosen_id = sandbox_id or new_id()
-        try:
-            sandbox = await self.create_sandbox(chosen_id, labels=labels, **options)
-        except BaseException as error:
-            # A start, too, can refuse a host's directory, and that leaves a failed sandbox.
-            if isinstance(error, _NOTHING_TO_DESTROY) and not isinstance(error, errors.HostPathRefusedError):
+        sandbox: AsyncSandbox | None = None
+        failure: BaseException | None = None
+
+        async def destroy() -> None:
+            if sandbox:
+                await sandbox.destroy()
+            elif isinstance(failure, _NOTHING_TO_DESTROY):
+                return
+            elif not sandbox_id:
+                await self.destroy_sandbox(chosen_id)
+            elif isinstance(failure, errors.SandkeeperError):
+                await self._destroy_if_failed_with(chosen_id, failure)
+
+        async with self._connection.finishing_with(destroy):
+            try:
+                sandbox = await self.create_sandbox(chosen_id, labels=labels, **options)
+            except BaseException as error:
+                failure = error
                 raise
-            # An id that the caller chose may name somebody else's sandbox.
-            if isinstance(error, _LEFT_AS_FAILED) or not sandbox_id:
-                await self._connection.clean_up(self.destroy_sandbox(chosen_id), error)
-            raise
-        async with self._connection.finishing_with(sandbox.destroy):
             yield sandbox
+
+    async def _destroy_if_failed_with(self, sandbox_id: str, failure: errors.SandkeeperError) -> None:
+        """An id that the caller chose may name somebody else's sandbox."""
+        with suppress(errors.SandboxNotFoundError, errors.InvalidArgumentError):
+            found = await self.get_sandbox(sandbox_id)
+            cause = found.info.state_message
+            if found.info.state == "failed" and cause and cause in failure.message:
+                await found.destroy()
 
     async def get_sandbox(self, sandbox_id: str) -> AsyncSandbox:
         request = pb.GetSandboxRequest(sandbox_id=sandbox_id)

@@ -12,7 +12,7 @@ from sandkeeper.aio import logs
 from sandkeeper.aio.code import AsyncCodeRunner
 from sandkeeper.aio.commands import AsyncCommand, AsyncCommandRunner
 from sandkeeper.aio.files import AsyncFiles
-from sandkeeper.aio.sessions import AsyncSession
+from sandkeeper.aio.sessions import AsyncSession, delete_session
 from sandkeeper.aio.streams import AsyncStream
 from sandkeeper.aio.target import Target
 from sandkeeper.errors import UidChangedError
@@ -175,9 +175,10 @@ class AsyncSandbox(AsyncCommandRunner, AsyncCodeRunner):
         self, *, cwd: Text | None = None, env: Mapping[str, str] | None = None, user: str | None = None
     ) -> AsyncIterator[AsyncSession]:
         """A new session, which is deleted with all its processes when the block ends."""
-        session = await self.create_session(cwd=cwd, env=env, user=user)
-        async with self._connection.finishing_with(session.delete):
-            yield session
+        session_id = new_id()
+        # A create that is cancelled may already have made it.
+        async with self._connection.finishing_with(lambda: delete_session(self._target, session_id)):
+            yield await self.create_session(session_id, cwd=cwd, env=env, user=user)
 
     async def get_session(self, session_id: str) -> AsyncSession:
         request = session_pb.GetSessionRequest(sandbox_id=self.id, session_id=session_id)

@@ -24,6 +24,10 @@ class AsyncSession(AsyncCommandRunner, AsyncCodeRunner):
 
     async def delete(self) -> None:
         """Kills the session's commands and jobs, and ends its shell. Repeating it is no error."""
-        request = pb.DeleteSessionRequest(sandbox_id=self._target.sandbox_id, session_id=self.id)
-        with suppress(SessionNotFoundError, SandboxNotFoundError):
-            await self._connection.call(self._connection.sessions.DeleteSession, request)
+        await delete_session(self._target, self.id)
+
+
+async def delete_session(target: Target, session_id: str) -> None:
+    request = pb.DeleteSessionRequest(sandbox_id=target.sandbox_id, session_id=session_id)
+    with suppress(SessionNotFoundError, SandboxNotFoundError):
+        await target.connection.call(target.connection.sessions.DeleteSession, request)

@@ -64,10 +64,12 @@ class Client(Facade[AsyncClient]):
         self.close()
 
     def close(self) -> None:
-        """Ends the calls that are under way. Sandboxes live on, except those of a private server."""
-        run_blocking(self._core.close())
-        if self._private_server:
-            self._private_server.close()
+        """Ends the calls that are under way. Sandboxes live on, but not a block's or a private server's."""
+        try:
+            run_blocking(self._core.close())
+        finally:
+            if self._private_server:
+                self._private_server.close()
 
     sandbox = block(AsyncClient.sandbox, Sandbox)
     create_sandbox = handle(AsyncClient.create_sandbox, Sandbox)
