@@ -101,6 +101,7 @@ def test_set_id_bits_and_devices_are_dropped(tmp_path):
 def test_a_download_that_breaks_leaves_the_old_file(tmp_path):
     (tmp_path / "report").write_text("old")
     staged = StagedFile(tmp_path / "report", 0o644)
+    staged.open()
     staged.file.write(b"half")
     staged.close()
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"report": "old"}

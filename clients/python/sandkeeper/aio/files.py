@@ -225,32 +225,32 @@ class AsyncFiles:
         Nothing is written outside `target`, whatever the sandbox sends; a broken transfer changes no file.
         """
         info = await self.stat(path)
+        into_pipe = await self._offload(partial(is_pipe, Path(target)))
+
+        async def finish(step: Callable[[], object]) -> None:
+            """A cancel cannot stop a thread, so it waits for it. But a pipe may never get a reader."""
+            work = self._offload(step)
+            await (work if into_pipe else self._connection.transport.uncancellable(work))
 
         async def attempt() -> None:
             staged: StagedArchive | StagedFile
             if info.type == "directory":
-                pieces, staged = (
-                    self.download_archive(path),
-                    await self._offload(partial(StagedArchive, Path(target))),
-                )
+                pieces, staged = self.download_archive(path), StagedArchive(Path(target))
             else:
-                pieces, staged = (
-                    self.stream(path),
-                    await self._offload(partial(StagedFile, Path(target), info.mode)),
-                )
+                pieces, staged = self.stream(path), StagedFile(Path(target), info.mode)
             try:
+                await finish(staged.open)
                 async with pieces:
                     moved = 0
                     async for piece in pieces:
                         moved += await self._offload(partial(staged.file.write, piece))
                         if on_progress:
                             on_progress(moved)
-                await self._offload(staged.commit)
+                await finish(staged.commit)
             finally:
-                await self._connection.transport.uncancellable(self._offload(staged.close))
+                await finish(staged.close)
 
         # A second attempt would repeat the bytes that a pipe's reader already has.
-        into_pipe = await self._offload(partial(is_pipe, Path(target)))
         await (attempt() if into_pipe else self._connection.retrying(attempt))
 
     async def upload_archive(
