@@ -8,6 +8,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
+_TESTED_TYPER = "0.29."
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -50,9 +52,10 @@ def _build(name: str, entry: Entry) -> Any:
 def convert_on_demand() -> None:
     """Typer imports pydantic to convert any parameter, even an absent one. That takes longer than a call.
 
-    It has no setting for this, so its function is wrapped. A Typer without that function is left as it is.
+    It has no setting for this, so its function is wrapped. That relies on Typer's internals, so any version
+    that was not tested is left as it is, and is only slower.
     """
-    if build := vars(typer.core).get("build_runtime_param"):
+    if typer.__version__.startswith(_TESTED_TYPER) and (build := vars(typer.core).get("build_runtime_param")):
         vars(typer.core)["build_runtime_param"] = partial(_Conversion, build)
 
 
