@@ -198,3 +198,11 @@ def test_a_wait_that_times_out_kills_nothing(box):
         job.wait(timeout=float("nan"))
     job.write_stdin("late", close=True)
     assert job.wait(timeout=60).stdout == job.wait(timeout=0).stdout == "late"
+
+
+@pytest.mark.slow
+def test_an_error_that_quotes_a_sandbox_cannot_act_on_a_terminal(box):
+    with pytest.raises(errors.CodeFailedError) as raised:
+        box.run_code("raise Exception(chr(27) + '[2J' + chr(0x9b) + chr(13))").check()
+    assert str(raised.value).endswith("\nException: \\x1b[2J\\x9b\\r\n")
+    assert raised.value.message.endswith("\nException: \x1b[2J\x9b\r\n")
