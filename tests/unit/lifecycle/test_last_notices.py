@@ -212,3 +212,33 @@ async def test_a_slow_store_costs_no_notice(world):
     await sleep(0.01)
     world.instance().notify("session_created", session_id="last")
     assert await end_by_hasty_destroys(world, 4) == ["session.created"] * 2 + ["destroyed requested"]
+
+
+@pytest.mark.parametrize(("method", "last_event"), [("stop", "stopped"), ("destroy", "destroyed")])
+@simulated
+async def test_a_guest_whose_notices_never_end_cannot_keep_itself_alive(world, method, last_event):
+    await world.create()
+    instance = world.instance()
+
+    async def one_more_just_before_the_deadline(after, deadline):
+        async with deadline.phase("guest"):
+            await sleep(deadline.remaining() - 0.01)
+        instance.notify("health_changed")
+        return instance.outbox[-1:]
+
+    instance.links[0].read_outbox = one_more_just_before_the_deadline
+    world.routes["a"].write_delay = 0.02
+    await world.call(method, within=100)
+    assert world.events()[-1] == f"{last_event} requested"
+
+
+@simulated
+async def test_a_store_that_stays_slow_fails_the_destroy_and_costs_no_notice(world):
+    await world.create()
+    world.routes["a"].write_delay = 25
+    for name in "abc":
+        world.instance().notify("session_created", session_id=name)
+        await sleep(0.01)
+    await end_by_hasty_destroys(world, 100)
+    world.routes["a"].write_delay = 0
+    assert await end_by_hasty_destroys(world, 100) == ["session.created"] * 3 + ["destroyed requested"]

@@ -20,7 +20,7 @@ from sandkeeper_server.lifecycle.cleanup import Cleaner
 from sandkeeper_server.lifecycle.concurrency import KeyedLock
 from sandkeeper_server.lifecycle.instances.active import ActiveInstance
 from sandkeeper_server.lifecycle.instances.launch import start_request
-from sandkeeper_server.lifecycle.instances.outbox import Outbox
+from sandkeeper_server.lifecycle.instances.outbox import PROMPT_COMMIT_SECONDS, Outbox
 from sandkeeper_server.lifecycle.instances.registry import ActiveInstances
 from sandkeeper_server.lifecycle.ledger import Ledger
 from sandkeeper_server.lifecycle.placement import Placement
@@ -96,13 +96,19 @@ class LastNotices:
                     return await self._collect(uid, deadline, stack)
             except (SandkeeperError, OSError) as error:
                 if isinstance(error, SandkeeperError) and is_store_failure(error):
-                    if error.reason is Reason.DEADLINE_EXCEEDED and patience.remaining():
+                    if error.reason is not Reason.DEADLINE_EXCEEDED:
+                        raise  # The notices are still there for the next attempt.
+                    if patience.remaining():
                         continue
-                    raise  # The notices are still there for the next attempt.
+                    await self._require_prompt_store(uid)
                 logger.warning("a sandbox's last events cannot be collected: %s", error, extra={"uid": uid})
             except Exception:
                 logger.exception("collecting a sandbox's last events failed", extra={"uid": uid})
             return None
+
+    async def _require_prompt_store(self, uid: str) -> None:
+        """Time also runs out during a commit if a guest's notices never end, which must not keep it alive."""
+        await self._ledger.change(uid, lambda *_: None, Deadline.after(PROMPT_COMMIT_SECONDS))
 
     async def save_history(self, record: SandboxRecord, deadline: Deadline) -> None:
         """Before a restore of a sandbox that is down. Files too damaged to be read must not prevent it."""

@@ -36,6 +36,8 @@ _EVENT_TYPES = {
 _PER_COMMIT = 500
 _GATHERING_SECONDS = 0.05
 """After a commit. A busy sandbox's notices then share the next one, which costs far more than a notice."""
+PROMPT_COMMIT_SECONDS = 1
+"""A store that commits within this is not to blame when a collection runs out of time."""
 
 
 class _Subject(Reply):
@@ -61,7 +63,11 @@ class Outbox:
                 await asyncio.sleep(_GATHERING_SECONDS)
 
     async def collect(self, record: SandboxRecord, guest: Guest, deadline: Deadline) -> None:
-        """Until none is left, since work that is under way can end during a commit."""
+        """Until none is left, since work that is under way can end during a commit.
+
+        A commit may outlast the deadline a little. Otherwise a guest could time its answers so that the store
+        always got the blame, and its stop would be tried again for ever.
+        """
         await self._refusals.flush(record.uid)
         after = record.outbox_position
         while notices := await guest.read_outbox(after, deadline):
@@ -71,7 +77,9 @@ class Outbox:
     async def _commit(self, uid: str, notices: Sequence[Notice], deadline: Deadline | None = None) -> None:
         for start in range(0, len(notices), _PER_COMMIT):
             await self._ledger.change(
-                uid, partial(_journal, self._actors, notices[start : start + _PER_COMMIT]), deadline
+                uid,
+                partial(_journal, self._actors, notices[start : start + _PER_COMMIT]),
+                deadline and deadline.renewed(max(deadline.remaining(), PROMPT_COMMIT_SECONDS)),
             )
 
 
