@@ -89,9 +89,10 @@ def print_summary(history):
 
 
 def print_violations(history):
-    found = checkers.violations(history)
+    found, untested = checkers.violations(history), checkers.without_evidence(history)
     for promise, violations in found.items():
-        print(f"{promise.replace('_', ' ')}: {len(violations)} violations")
+        caveat = ", BUT THIS RUN DID NOT TEST IT" if promise in untested else ""
+        print(f"{promise.replace('_', ' ')}: {len(violations)} violations{caveat}")
         for violation in violations[:_SHOWN_VIOLATIONS]:
             print(f"    {violation}")
     return any(found.values())

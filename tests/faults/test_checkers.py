@@ -13,7 +13,7 @@ from sandkeeper.v1.sandbox_service_pb2 import (
 )
 from sandkeeper.v1.session_service_pb2 import ExecResponse
 from sandkeeper.v1.volume_service_pb2 import CreateVolumeResponse
-from tests.faults.checkers import violations
+from tests.faults.checkers import violations, without_evidence
 from tests.faults.checkers.servers import MOST_GROWTH_BYTES
 from tests.faults.history import (
     AUDIT,
@@ -128,6 +128,18 @@ def add_error(history, reason, sandbox_id="a"):
     add_call(history, "Exec", failure=Failure(reason=reason), sandbox_id=sandbox_id)
 
 
+def miss_snapshot(history, method, **request):
+    return add_call(history, method, failure=Failure(reason="SNAPSHOT_NOT_FOUND"), **request)
+
+
+def lose_event_at_destroy(history):
+    """The journal admits it. Returns the destroy."""
+    drop_event(history, "session.created")
+    at = history.journal.index(first_event(history, "sandbox.destroyed"))
+    add_event(history, "a", "sandbox.events_lost", "unreachable", at=at)
+    return first_call(history, "DestroySandbox")
+
+
 @pytest.fixture
 def history():
     """A sandbox does a little of everything. `later` inherits only what came before its snapshot."""
@@ -186,6 +198,7 @@ DOCTORED = {
         "no volume": lambda h: drop_event(h, "volume.deleted"),
         "restored twice": lambda h: add_event(h, "a", "sandbox.restored", at=1, snapshot_id="back"),
         "said to be lost": lambda h: add_event(h, "a", "sandbox.events_lost", "files_lost", at=2),
+        "given up by a destroy that met no fault": lose_event_at_destroy,
         "repeated": lambda h: add_event(h, "a", "command.finished", command_id="background"),
         "no stop between starts": lambda h: add_event(h, "a", "sandbox.started", at=2, instance_id="other"),
         "watcher out of order": lambda h: h.watched.reverse(),
@@ -200,6 +213,10 @@ DOCTORED = {
         "not forked": lambda h: add_exec(h, "copy-2", AUDIT, f"=\n{FILE}"),
         "lost with no kill": lambda h: add_error(h, "FILES_LOST"),
         "destroyed unasked": lambda h: setattr(h.journal[-1], "reason", "deadline_exceeded"),
+    },
+    "no_snapshot_is_lost": {
+        "for a create": lambda h: miss_snapshot(h, "CreateSandbox", spec={"snapshot_id": "s"}),
+        "for a restore": lambda h: miss_snapshot(h, "RestoreSandbox", snapshot_id="s"),
     },
     "no_command_runs_twice": {
         "two traces": lambda h: add_exec(h, "a", AUDIT, f"c\nc\n=\n{FILE}"),
@@ -293,3 +310,26 @@ def test_a_build_may_fail_only_if_a_fault_met_its_sandbox(history):
     assert broken_promises(history) == ["nothing_else_goes_wrong"]
     history.faults.append(Fault(END_INSTANCE, call.began, call.began, "instance-build-1"))
     assert broken_promises(history) == []
+
+
+def test_a_destroy_may_give_up_events_only_if_a_fault_met_it_or_its_sandbox(history):
+    destroy = lose_event_at_destroy(history)
+    history.faults = [Fault("stall engine", 0, 1), Fault("stall guest", 0, destroy.ended, "instance-later")]
+    assert broken_promises(history) == ["no_event_is_lost"]
+    for fault in (Fault("stall engine", 0, destroy.ended), Fault("stall guest", 0, 1, "instance-a")):
+        history.faults = [fault]
+        assert broken_promises(history) == []
+
+
+def test_a_snapshot_may_be_missing_once_its_deletion_has_begun(history):
+    add_call(history, "DeleteSnapshot", failure=TIMED_OUT, budget=0.01, snapshot_id="s")
+    miss_snapshot(history, "CreateSandbox", spec={"snapshot_id": "s"})
+    miss_snapshot(history, "DeleteSnapshot", snapshot_id="s")
+    assert broken_promises(history) == []
+
+
+def test_a_promise_that_was_never_put_to_the_test_is_named(history):
+    add_error(history, "DEADLINE_EXCEEDED")
+    assert without_evidence(history) == []
+    history.searches, history.rollbacks = [("the database", False)], []
+    assert without_evidence(history) == ["restores_are_whole_or_absent", "no_credential_is_revealed"]

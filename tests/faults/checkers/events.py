@@ -9,6 +9,8 @@ from tests.harness.churn import fact_of
 _RUN = "started (unhealthy |recovered |stop_failed )*"
 _LIFE = re.compile(f"created (failed |stopped |restored |{_RUN}stopped )*({_RUN})?destroyed ")
 _FROM_THE_GUEST = ("command.finished", "session.created", "session.deleted")
+_AFTERMATH_SECONDS = 1
+"""A hasty destroy collects for this long after its call, and a fault leaves links to be made again."""
 _ONCE_IN_A_LIFE = (
     "sandbox.created",
     "sandbox.destroyed",
@@ -30,11 +32,31 @@ def no_event_is_lost(history):
 
 
 def _missing(history):
-    """A guest's own events are excused where the journal says that it lost some."""
-    lossy = {event.uid for event in history.journal if event.event_type == "sandbox.events_lost"}
+    """A guest's own events are excused where the journal says that it lost some, and a fault explains it."""
+    lossy = {
+        event.uid: event.sandbox_id for event in history.journal if event.event_type == "sandbox.events_lost"
+    }
     for fact in _acknowledged_facts(history) - set(map(fact_of, history.journal)):
-        if not (fact[0] in lossy and fact[1] in _FROM_THE_GUEST):
+        uid, event_type, _ = fact
+        if not (uid in lossy and event_type in _FROM_THE_GUEST and _met_fault(history, lossy[uid])):
             yield f"acknowledged but not journalled: {fact}"
+
+
+def _met_fault(history, sandbox_id):
+    """Whether a fault struck one of its instances, or one that has no single target met its destroy."""
+    instances = {event.data.instance_id for event in history.journal if event.sandbox_id == sandbox_id}
+    destroys = [
+        call for call in history.calls if (call.method, call.sandbox_id) == ("DestroySandbox", sandbox_id)
+    ]
+    return any(
+        fault.instance_id in instances
+        if fault.instance_id
+        else any(
+            fault.began <= call.ended + _AFTERMATH_SECONDS and call.began <= fault.ended + _AFTERMATH_SECONDS
+            for call in destroys
+        )
+        for fault in history.faults
+    )
 
 
 def _repeated(history):

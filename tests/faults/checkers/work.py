@@ -1,5 +1,6 @@
 """The files, commands and output of the users' own work."""
 
+import math
 from collections import Counter, defaultdict
 
 from tests.faults.history import AUDIT, END_INSTANCE, digest_of
@@ -10,7 +11,7 @@ def no_file_is_lost(history):
     writes = {call.request["path"]: call.request for call in history.calls if call.method == "WriteFile"}
     digests = {path: digest_of(path, request["size"]) for path, request in writes.items()}
     owed = _Owed(history)
-    for audit, runs, files in _audits(history):
+    for audit, runs, files in audits(history):
         for lost in owed.by(audit.sandbox_id, audit.began) - {*runs, *files}:
             yield f"{audit.sandbox_id} had lost {lost} at {audit.began:.3f}"
         for path, digest in files.items():
@@ -29,6 +30,22 @@ def no_file_is_lost(history):
             and not history.lost_own_sandbox(call)
         ):
             yield f"nobody ended an instance of it: {call}"
+
+
+def no_snapshot_is_lost(history):
+    """One that was acknowledged is found by every later call, until somebody begins to delete it."""
+    made, deleted = {}, {}
+    for call in sorted(history.calls, key=lambda call: call.began):
+        if call.method in ("CreateSnapshot", "BuildSnapshot") and call.failure is None:
+            made.setdefault(call.request["snapshot_id"], call.ended)
+        elif call.method == "DeleteSnapshot":
+            deleted.setdefault(call.request["snapshot_id"], call)
+    for call in history.calls:
+        snapshot_id = call.request.get("spec", call.request).get("snapshot_id")
+        if call.reason == "SNAPSHOT_NOT_FOUND" and made.get(snapshot_id, math.inf) < call.began:
+            deletion = deleted.get(snapshot_id)
+            if deletion is None or call.ended < deletion.began:
+                yield f"nobody had deleted it: {call}"
 
 
 class _Owed:
@@ -71,7 +88,7 @@ def _key_of(call):
     return next((call.request[key] for key in keys if key in call.request), None)
 
 
-def _audits(history):
+def audits(history):
     for call in history.acknowledged("Exec"):
         if call.request["command"].get("script") == AUDIT and call.exited_zero:
             runs, _, sums = call.response.stdout.text.partition("=\n")
@@ -79,7 +96,7 @@ def _audits(history):
 
 
 def no_command_runs_twice(history):
-    repeated = {run for _, runs, _ in _audits(history) for run, count in Counter(runs).items() if count > 1}
+    repeated = {run for _, runs, _ in audits(history) for run, count in Counter(runs).items() if count > 1}
     for command_id in repeated:
         yield f"{command_id} ran more than once"
     ran_on = {}

@@ -68,6 +68,8 @@ def _follow(client, method, request, expected):
                     result = message.end.result
         if is_final(call):
             break
+    if call.failure is None and result is None:
+        client.note(f"the end of the stream of {request['command_id']}", b"a result", b"")
     is_whole = result is not None and result.outcome == COMMAND_OUTCOME_EXITED and result.exit_code == 0
     client.note(
         f"the stream of {request['command_id']}", expected[: None if is_whole else len(received)], received
