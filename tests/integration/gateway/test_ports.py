@@ -3,7 +3,7 @@ import gzip
 import io
 import random
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -286,6 +286,19 @@ async def test_a_request_wakes_the_sandbox_and_waits_for_its_server(web, server)
     assert await status_of(web, box.created.base_url) == 200
     assert (box.get().state, box.get().base_url) == (sandbox_pb2.SANDBOX_STATE_RUNNING, box.created.base_url)
     box.destroy()
+
+
+@pytest.mark.slow
+async def test_connections_with_no_request_make_room_for_new_ones(web, start_server):
+    box = serving(start_server(gateway_max_connections=2))
+    url = URL(box.created.base_url)
+    with ExitStack() as stack:
+        silent = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", url.port), PATIENCE))
+            for _ in range(129)
+        ]
+        assert silent[0].recv(1) == b""
+        assert await status_of(web, url) == 200
 
 
 async def test_a_url_outlives_its_server(web, start_server):

@@ -5,7 +5,7 @@ Every request gets a connection of its own into the sandbox, so none outlives it
 
 import asyncio
 import socket
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
@@ -26,6 +26,8 @@ from sandkeeper_server.tasks import OwnedTasks
 
 _KEEP_ALIVE_SECONDS = 75
 _LINGER_SECONDS = 10
+_SPARE_CONNECTIONS = 128
+"""Idle ones that a full gateway still keeps, so that newcomers can be told that it is full."""
 # For probes that cannot speak gRPC over TLS, such as a kubelet's. Under a port's host it is the sandbox's.
 _HEALTH_PATH = b"/healthz"
 _NOT_EXPOSED = "no port is exposed under this host name"
@@ -78,19 +80,28 @@ class PortGateway:
         self._manager = manager
         self._open: Counter[str] = Counter()
         self._connections = OwnedTasks()
+        self._idle: OrderedDict[asyncio.Task[None], None] = OrderedDict()
+        """The tasks of the connections that have no request at a sandbox, beginning with the longest idle."""
 
     async def start(self) -> None:
-        def spawn(end: SocketEnd, client_address: str) -> asyncio.Task[None]:
-            return self._connections.spawn(self._serve(end, client_address), "gateway connection")
-
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # Connections inherit it.
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: _VisitorProtocol(spawn), sock=self._listener, backlog=socket.SOMAXCONN
+            lambda: _VisitorProtocol(self._admit), sock=self._listener, backlog=socket.SOMAXCONN
         )
 
     async def close(self) -> None:
         self._server.close()
         await self._connections.close()
+
+    def _admit(self, end: SocketEnd, client_address: str) -> asyncio.Task[None]:
+        """Anyone may connect, so the connections that have been idle for longest make room."""
+        room = self._settings.gateway_max_connections - self._open.total()
+        while len(self._idle) >= max(room, _SPARE_CONNECTIONS):
+            self._idle.popitem(last=False)[0].cancel()
+        task = self._connections.spawn(self._serve(end, client_address), "gateway connection")
+        self._idle[task] = None
+        task.add_done_callback(lambda _: self._idle.pop(task, None))
+        return task
 
     async def _serve(self, end: SocketEnd, client_address: str) -> None:
         visitor = HttpConnection(end, h11.SERVER, MAX_HEAD_BYTES)
@@ -162,10 +173,14 @@ class PortGateway:
     def _counted(self, uid: str) -> Iterator[None]:
         if self._open[uid] >= MAX_TUNNELS or self._open.total() >= self._settings.gateway_max_connections:
             raise SandkeeperError(Reason.SANDBOX_BUSY, "too many requests are open", retry_after=1)
+        task = asyncio.current_task()
+        assert task is not None
+        self._idle.pop(task, None)
         self._open[uid] += 1
         try:
             yield
         finally:
+            self._idle[task] = None
             self._open[uid] -= 1
             if not self._open[uid]:
                 del self._open[uid]
