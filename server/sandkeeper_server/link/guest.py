@@ -109,7 +109,7 @@ class Guest:
             if not self.link.supports(op):
                 del op.proxy_reaches_loopback  # An older guest keeps only 127.0.0.1 from the proxy.
         if config.proxy and config.authorities and self.takes_authorities:
-            op.authorities, op.public_roots = config.authorities, _public_roots()
+            op.authorities, op.public_roots = config.authorities, await asyncio.to_thread(_public_roots)
         if config.built:
             op.built = config.built
         if config.building:
