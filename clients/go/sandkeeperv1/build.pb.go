@@ -266,7 +266,7 @@ type BuildStep struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its place among the build's steps, from 1.
 	Number int32 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
-	// How many steps the build has. ENV, ARG, USER and the like are not steps.
+	// How many steps the build has. Each FROM is one; ENV, ARG, USER and the like are not.
 	Count int32 `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
 	// Its line in the Dockerfile, from 1.
 	Line int32 `protobuf:"varint,3,opt,name=line,proto3" json:"line,omitempty"`

@@ -31,9 +31,9 @@ type LifecycleEvent struct {
 	// `sandbox.destroyed`, `sandbox.unhealthy`, `sandbox.recovered`, `sandbox.failed`, `sandbox.idle_warning`,
 	// `sandbox.events_lost`, `session.created`, `session.deleted`, `command.finished` and `snapshot.created`.
 	// RestoreSandbox adds `sandbox.restored`, and the egress proxy `egress.connected` and `egress.refused`.
-	// More may be added.
+	// Volumes have `volume.created` and `volume.deleted`. More may be added.
 	EventType string `protobuf:"bytes,2,opt,name=event_type,json=eventType,proto3" json:"event_type,omitempty"`
-	// The sandbox it happened to.
+	// The sandbox it happened to. Empty for a volume, and for the snapshot that a build made.
 	SandboxId string `protobuf:"bytes,3,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	// That sandbox's uid, which tells it from others that had the same id.
 	Uid string `protobuf:"bytes,4,opt,name=uid,proto3" json:"uid,omitempty"`

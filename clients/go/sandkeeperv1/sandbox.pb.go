@@ -320,8 +320,8 @@ func (LogSource) EnumDescriptor() ([]byte, []int) {
 // SPEC_UNSUPPORTED, never ignored.
 type SandboxSpec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// `local`, `docker`, `modal` or another from GetServerInfo. Empty is the snapshot's provider, or the
-	// default one, or with an image one that takes images.
+	// `local`, `docker`, `kubernetes`, `modal` or another from GetServerInfo. Empty is the provider of its
+	// snapshot or volumes, or the default one, or with an image one that takes images.
 	Provider string `protobuf:"bytes,1,opt,name=provider,proto3" json:"provider,omitempty"`
 	// A container image, such as `python:3.12-slim`. Its ENV, USER and WORKDIR are the defaults.
 	Image string `protobuf:"bytes,2,opt,name=image,proto3" json:"image,omitempty"`

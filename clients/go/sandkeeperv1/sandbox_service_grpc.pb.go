@@ -64,7 +64,7 @@ type SandboxServiceClient interface {
 	GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*GetSandboxResponse, error)
 	// Lists sandboxes.
 	ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error)
-	// Changes labels, timers, secrets or the network, running or not.
+	// Changes labels, timers, secrets, credentials or the network, running or not.
 	UpdateSandbox(ctx context.Context, in *UpdateSandboxRequest, opts ...grpc.CallOption) (*UpdateSandboxResponse, error)
 	// Wakes a sandbox, or joins the start that is under way. The start goes on after the call's deadline.
 	StartSandbox(ctx context.Context, in *StartSandboxRequest, opts ...grpc.CallOption) (*StartSandboxResponse, error)
@@ -422,7 +422,7 @@ type SandboxServiceServer interface {
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
 	// Lists sandboxes.
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
-	// Changes labels, timers, secrets or the network, running or not.
+	// Changes labels, timers, secrets, credentials or the network, running or not.
 	UpdateSandbox(context.Context, *UpdateSandboxRequest) (*UpdateSandboxResponse, error)
 	// Wakes a sandbox, or joins the start that is under way. The start goes on after the call's deadline.
 	StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error)

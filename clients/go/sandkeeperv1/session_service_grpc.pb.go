@@ -41,7 +41,7 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
 // Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
-// Every call wakes a stopped sandbox.
+// Every call wakes a stopped sandbox, unless it sets `no_wake`.
 type SessionServiceClient interface {
 	// Creates a session with a directory, environment and shell of its own.
 	CreateSession(ctx context.Context, in *CreateSessionRequest, opts ...grpc.CallOption) (*CreateSessionResponse, error)
@@ -273,7 +273,7 @@ type SessionService_StreamCodeClient = grpc.ServerStreamingClient[StreamCodeResp
 // for forward compatibility.
 //
 // Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
-// Every call wakes a stopped sandbox.
+// Every call wakes a stopped sandbox, unless it sets `no_wake`.
 type SessionServiceServer interface {
 	// Creates a session with a directory, environment and shell of its own.
 	CreateSession(context.Context, *CreateSessionRequest) (*CreateSessionResponse, error)

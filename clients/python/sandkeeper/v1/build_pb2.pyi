@@ -179,7 +179,7 @@ class BuildStep(_message.Message):
     number: _builtins.int
     """Its place among the build's steps, from 1."""
     count: _builtins.int
-    """How many steps the build has. ENV, ARG, USER and the like are not steps."""
+    """How many steps the build has. Each FROM is one; ENV, ARG, USER and the like are not."""
     line: _builtins.int
     """Its line in the Dockerfile, from 1."""
     instruction: _builtins.str

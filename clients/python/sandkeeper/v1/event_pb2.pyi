@@ -65,10 +65,10 @@ class LifecycleEvent(_message.Message):
     `sandbox.destroyed`, `sandbox.unhealthy`, `sandbox.recovered`, `sandbox.failed`, `sandbox.idle_warning`,
     `sandbox.events_lost`, `session.created`, `session.deleted`, `command.finished` and `snapshot.created`.
     RestoreSandbox adds `sandbox.restored`, and the egress proxy `egress.connected` and `egress.refused`.
-    More may be added.
+    Volumes have `volume.created` and `volume.deleted`. More may be added.
     """
     sandbox_id: _builtins.str
-    """The sandbox it happened to."""
+    """The sandbox it happened to. Empty for a volume, and for the snapshot that a build made."""
     uid: _builtins.str
     """That sandbox's uid, which tells it from others that had the same id."""
     trace_id: _builtins.str

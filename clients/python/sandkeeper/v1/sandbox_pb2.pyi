@@ -239,8 +239,8 @@ class SandboxSpec(_message.Message):
     CREDENTIALS_FIELD_NUMBER: _builtins.int
     MOUNTS_FIELD_NUMBER: _builtins.int
     provider: _builtins.str
-    """`local`, `docker`, `modal` or another from GetServerInfo. Empty is the snapshot's provider, or the
-    default one, or with an image one that takes images.
+    """`local`, `docker`, `kubernetes`, `modal` or another from GetServerInfo. Empty is the provider of its
+    snapshot or volumes, or the default one, or with an image one that takes images.
     """
     image: _builtins.str
     """A container image, such as `python:3.12-slim`. Its ENV, USER and WORKDIR are the defaults."""

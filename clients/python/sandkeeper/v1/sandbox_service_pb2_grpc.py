@@ -202,7 +202,7 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UpdateSandbox(self, request, context):
-        """Changes labels, timers, secrets or the network, running or not.
+        """Changes labels, timers, secrets, credentials or the network, running or not.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

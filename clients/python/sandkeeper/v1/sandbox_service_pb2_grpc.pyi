@@ -51,7 +51,7 @@ class SandboxServiceStub:
     ListSandboxes: _grpc.UnaryUnaryMultiCallable[_sandbox_service_pb2.ListSandboxesRequest, _sandbox_service_pb2.ListSandboxesResponse]
     """Lists sandboxes."""
     UpdateSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_service_pb2.UpdateSandboxRequest, _sandbox_service_pb2.UpdateSandboxResponse]
-    """Changes labels, timers, secrets or the network, running or not."""
+    """Changes labels, timers, secrets, credentials or the network, running or not."""
     StartSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_service_pb2.StartSandboxRequest, _sandbox_service_pb2.StartSandboxResponse]
     """Wakes a sandbox, or joins the start that is under way. The start goes on after the call's deadline."""
     StopSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_service_pb2.StopSandboxRequest, _sandbox_service_pb2.StopSandboxResponse]
@@ -127,7 +127,7 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     ListSandboxes: _aio.UnaryUnaryMultiCallable[_sandbox_service_pb2.ListSandboxesRequest, _sandbox_service_pb2.ListSandboxesResponse]  # type: ignore[assignment]
     """Lists sandboxes."""
     UpdateSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_service_pb2.UpdateSandboxRequest, _sandbox_service_pb2.UpdateSandboxResponse]  # type: ignore[assignment]
-    """Changes labels, timers, secrets or the network, running or not."""
+    """Changes labels, timers, secrets, credentials or the network, running or not."""
     StartSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_service_pb2.StartSandboxRequest, _sandbox_service_pb2.StartSandboxResponse]  # type: ignore[assignment]
     """Wakes a sandbox, or joins the start that is under way. The start goes on after the call's deadline."""
     StopSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_service_pb2.StopSandboxRequest, _sandbox_service_pb2.StopSandboxResponse]  # type: ignore[assignment]
@@ -224,7 +224,7 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_service_pb2.UpdateSandboxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_service_pb2.UpdateSandboxResponse, _abc.Awaitable[_sandbox_service_pb2.UpdateSandboxResponse]]:
-        """Changes labels, timers, secrets or the network, running or not."""
+        """Changes labels, timers, secrets, credentials or the network, running or not."""
 
     @_abc_1.abstractmethod
     def StartSandbox(

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class SessionServiceStub:
     """Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
     """
 
     def __init__(self, channel):
@@ -115,7 +115,7 @@ class SessionServiceStub:
 
 class SessionServiceServicer:
     """Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
     """
 
     def CreateSession(self, request, context):
@@ -319,7 +319,7 @@ def add_SessionServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class SessionService:
     """Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
     """
 
     @staticmethod

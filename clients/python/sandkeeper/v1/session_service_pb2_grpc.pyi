@@ -28,7 +28,7 @@ GRPC_VERSION: str
 
 class SessionServiceStub:
     """Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
     """
 
     @_typing.overload
@@ -83,7 +83,7 @@ class SessionServiceStub:
 @_typing.type_check_only
 class SessionServiceAsyncStub(SessionServiceStub):
     """Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -134,7 +134,7 @@ class SessionServiceAsyncStub(SessionServiceStub):
 
 class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
-    Every call wakes a stopped sandbox.
+    Every call wakes a stopped sandbox, unless it sets `no_wake`.
     """
 
     @_abc_1.abstractmethod

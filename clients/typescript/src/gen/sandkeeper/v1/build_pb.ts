@@ -155,7 +155,7 @@ export type BuildStep = Message<"sandkeeper.v1.BuildStep"> & {
   number: number;
 
   /**
-   * How many steps the build has. ENV, ARG, USER and the like are not steps.
+   * How many steps the build has. Each FROM is one; ENV, ARG, USER and the like are not.
    *
    * @generated from field: int32 count = 2;
    */

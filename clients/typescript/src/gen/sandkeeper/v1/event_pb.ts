@@ -36,14 +36,14 @@ export type LifecycleEvent = Message<"sandkeeper.v1.LifecycleEvent"> & {
    * `sandbox.destroyed`, `sandbox.unhealthy`, `sandbox.recovered`, `sandbox.failed`, `sandbox.idle_warning`,
    * `sandbox.events_lost`, `session.created`, `session.deleted`, `command.finished` and `snapshot.created`.
    * RestoreSandbox adds `sandbox.restored`, and the egress proxy `egress.connected` and `egress.refused`.
-   * More may be added.
+   * Volumes have `volume.created` and `volume.deleted`. More may be added.
    *
    * @generated from field: string event_type = 2;
    */
   eventType: string;
 
   /**
-   * The sandbox it happened to.
+   * The sandbox it happened to. Empty for a volume, and for the snapshot that a build made.
    *
    * @generated from field: string sandbox_id = 3;
    */

@@ -26,8 +26,8 @@ export const file_sandkeeper_v1_sandbox: GenFile = /*@__PURE__*/
  */
 export type SandboxSpec = Message<"sandkeeper.v1.SandboxSpec"> & {
   /**
-   * `local`, `docker`, `modal` or another from GetServerInfo. Empty is the snapshot's provider, or the
-   * default one, or with an image one that takes images.
+   * `local`, `docker`, `kubernetes`, `modal` or another from GetServerInfo. Empty is the provider of its
+   * snapshot or volumes, or the default one, or with an image one that takes images.
    *
    * @generated from field: string provider = 1;
    */

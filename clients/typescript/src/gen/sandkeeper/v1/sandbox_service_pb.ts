@@ -1245,7 +1245,7 @@ export const SandboxService: GenService<{
     output: typeof ListSandboxesResponseSchema;
   },
   /**
-   * Changes labels, timers, secrets or the network, running or not.
+   * Changes labels, timers, secrets, credentials or the network, running or not.
    *
    * @generated from rpc sandkeeper.v1.SandboxService.UpdateSandbox
    */

@@ -1397,7 +1397,7 @@ export const StreamCodeResponseSchema: GenMessage<StreamCodeResponse> = /*@__PUR
 
 /**
  * Runs commands in sandboxes. A session is a named, persistent bash; `default` exists in every sandbox.
- * Every call wakes a stopped sandbox.
+ * Every call wakes a stopped sandbox, unless it sets `no_wake`.
  *
  * @generated from service sandkeeper.v1.SessionService
  */
