@@ -262,3 +262,19 @@ async def test_what_it_cannot_honour_is_refused(make, tmp_path):
     grant = SandboxPathGrant(path="/data", host_path=str(tmp_path))
     with pytest.raises(errors.MountConfigError, match="mounts"):
         await make().create(manifest=Manifest(extra_path_grants=(grant,)))
+
+
+@pytest.mark.parametrize(("mode", "name"), [("w:gz", "short"), ("w", "x" * 100_000)], ids=["gzip", "header"])
+async def test_a_workspace_is_not_saved_from_an_archive_that_no_guest_makes(session, monkeypatch, mode, name):
+    forged = io.BytesIO()
+    with tarfile.open(fileobj=forged, mode=mode) as archive:
+        archive.addfile(tarfile.TarInfo(name))
+
+    async def pieces():
+        yield None
+        yield forged.getvalue()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sandkeeper.AsyncFiles, "download_archive", lambda *_: sandkeeper.AsyncStream(pieces()))
+        with pytest.raises(errors.WorkspaceArchiveReadError):
+            await session.persist_workspace()

@@ -11,7 +11,7 @@ import re
 import shutil
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -30,6 +30,14 @@ _LONG_NUMBER = re.compile(rb"(?<!\d)\d{256}")  # A file's name can be 255 digits
 def unpack(archive: IO[bytes], target: Path) -> None:
     """Owners, set-id bits, devices and FIFOs are dropped, and the umask applies."""
     root = os.open(target, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        read_members(archive, lambda tar, member: _unpack_member(tar, member, root))
+    finally:
+        os.close(root)
+
+
+def read_members(archive: IO[bytes], take: Callable[[tarfile.TarFile, tarfile.TarInfo], None]) -> None:
+    """Gives `take` each member. Nothing in the archive can make the work larger than the archive is."""
     start, end = archive.tell(), archive.seek(0, os.SEEK_END)
     archive.seek(start)
     try:
@@ -37,11 +45,11 @@ def unpack(archive: IO[bytes], target: Path) -> None:
             for member in tar:
                 if member.size < 0 or not member.offset_data <= tar.offset <= end:
                     raise tarfile.ReadError(f"the entry {member.name[:200]!r} has an impossible size")
-                _unpack_member(tar, member, root)
+                if member.issparse():
+                    raise InvalidArchiveError(f"the archive's entry {member.name!r} is sparse")
+                take(tar, member)
     except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
         raise InvalidArchiveError(f"the sandbox sent a malformed archive: {error}") from None
-    finally:
-        os.close(root)
 
 
 class _Member(tarfile.TarInfo):
@@ -74,8 +82,6 @@ class _Member(tarfile.TarInfo):
 def _unpack_member(tar: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> None:
     if not (parts := _parts(member.name)):
         return
-    if member.issparse():
-        raise InvalidArchiveError(f"the archive's entry {member.name!r} is sparse")
     name = parts[-1]
     try:
         with _directory(root, parts[:-1]) as parent:

@@ -31,6 +31,7 @@ from sandkeeper._wire.deadlines import cleanup_deadline
 from sandkeeper._wire.transport import finish_task
 from sandkeeper.adapters.leases import Leases
 from sandkeeper.adapters.openai_agents.processes import Processes
+from sandkeeper.archives.unpacking import read_members
 
 _SESSION_LABEL = "openai-agents-session"
 # The base class runs these for a manifest's users and groups.
@@ -270,22 +271,32 @@ class SandkeeperSandboxSession(BaseSandboxSession):
                 async for piece in pieces:
                     await asyncio.to_thread(whole.write, piece)
             whole.seek(0)
-            return await asyncio.to_thread(_without, whole, skipped)
+            return await asyncio.to_thread(_without, whole, skipped, from_sandbox=True)
 
     async def hydrate_workspace(self, data: io.IOBase) -> None:
         root, mounted = self._workspace_root_path(), self._workspace_resume_mount_skip_relpaths()
-        with _writing(root), await asyncio.to_thread(_without, cast(IO[bytes], data), mounted) as archive:
+        copying = asyncio.to_thread(_without, cast(IO[bytes], data), mounted, from_sandbox=False)
+        with _writing(root), await copying as archive:
             await self.sandbox.files.upload_archive(archive, root.as_posix())
 
 
-def _without(archive: IO[bytes], skipped: set[Path]) -> io.IOBase:
+def _without(archive: IO[bytes], skipped: set[Path], *, from_sandbox: bool) -> io.IOBase:
     """A copy without those trees, and without FIFOs, which other clients would refuse to restore."""
     copy = tempfile.TemporaryFile()  # noqa: SIM115
-    with tarfile.open(fileobj=archive, mode="r|*") as source, tarfile.open(fileobj=copy, mode="w") as target:
-        for entry in source:
+    with tarfile.open(fileobj=copy, mode="w") as target:
+
+        def take(source: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
             path = Path(entry.name)
             if not entry.isdev() and skipped.isdisjoint((path, *path.parents)):
                 target.addfile(entry, source.extractfile(entry) if entry.isfile() else None)
+
+        if from_sandbox:
+            read_members(archive, take)
+        else:
+            # Another client may have compressed its snapshot, and a store may give it only as a stream.
+            with tarfile.open(fileobj=archive, mode="r|*") as source:
+                for entry in source:
+                    take(source, entry)
     copy.seek(0)
     return cast(io.IOBase, copy)
 
