@@ -73,15 +73,18 @@ async def test_the_command_serves_a_sandbox_of_its_own_until_the_agent_leaves(se
         wait_for(lambda: not client.list_snapshots(sandbox_id=box.id))
 
 
-def test_a_signal_ends_it_although_stdin_is_open(server):
+@pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
+def test_a_signal_ends_it_although_stdin_is_open(server, ending):
     label = uuid.uuid4().hex
     command = [sys.executable, "-m", "sandkeeper", "--address", server.address, "mcp", "-l", f"test={label}"]
+    # The tests may run under nohup, and what that ignores stays ignored.
+    command = ["env", "--default-signal=HUP", *command]
     with subprocess.Popen(
         command, env=clean_environment(), stdin=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:
         wait_for(lambda: labelled(server, label))
-        process.terminate()
-        assert (process.wait(PATIENCE), process.stderr.read()) == (128 + signal.SIGTERM, b"")
+        process.send_signal(ending)
+        assert (process.wait(PATIENCE), process.stderr.read()) == (128 + ending, b"")
     assert labelled(server, label) == []
 
 
