@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import sandkeeper
 from tests.harness.server import clean_environment
 
 
@@ -31,6 +32,16 @@ def test_a_service_is_started_and_waited_for(cli, box):
     ended = cli("exec", box.id, "-d", "--clean-env", "-c", "echo said$LEFT.").strip()
     assert "said." in cli("wait-for-port", box.id, 8001, "--command", ended, code=1)
     assert "refused" in cli("wait-for-port", box.id, 8001, "--timeout", "1", code=1)
+
+
+def test_a_wait_for_a_port_can_have_no_timeout(cli, box, monkeypatch):
+    timeouts = []
+    monkeypatch.setattr(
+        sandkeeper.Sandbox, "wait_for_port", lambda *_, timeout, **__: timeouts.append(timeout)
+    )
+    cli("wait-for-port", box.id, 8000)
+    cli("wait-for-port", box.id, 8000, "--timeout", "never")
+    assert timeouts == [60, None]
 
 
 def test_run_can_be_clean(cli, capfd):

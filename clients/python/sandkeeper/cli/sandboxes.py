@@ -238,7 +238,8 @@ def wait_for_port(
 ) -> None:
     """Wait until a port accepts connections."""
     box = connect(ctx).get_sandbox(sandbox)
-    box.wait_for_port(port, http_path=path, command_id=command, timeout=timeout or 60)
+    seconds = 60 if timeout is None else timeout
+    box.wait_for_port(port, http_path=path, command_id=command, timeout=seconds or None)
 
 
 def _for_each(
