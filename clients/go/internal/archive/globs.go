@@ -8,31 +8,32 @@ import (
 )
 
 var (
-	symbolPattern = regexp.MustCompile(`(?s)\*\*+/?|\[\^?(?:\\.|[^\]\\])+\]|\\.|.`)
+	symbolPattern = regexp.MustCompile(`(?s)^(?:\*\*+/?|\[\^?(?:\\.|[^\]\\])+\]|\\.|.)`)
 	rangePattern  = regexp.MustCompile(`(?s)\\?(.)(?:-\\?(.))?`)
 )
 
 // compile turns a glob into an expression for whole paths.
 func compile(glob string, asGit bool) (*regexp.Regexp, error) {
-	expression := "(?s)^"
-	for _, span := range symbolPattern.FindAllStringIndex(glob, -1) {
-		before, symbol, after := glob[:span[0]], glob[span[0]:span[1]], glob[span[1]:]
+	var expression strings.Builder
+	for after := glob; after != ""; {
+		before, symbol := glob[:len(glob)-len(after)], symbolPattern.FindString(after)
+		after = after[len(symbol):]
 		switch {
 		case strings.HasPrefix(symbol, "**"):
 			hasSlash := strings.HasSuffix(symbol, "/")
 			isWholeName := (before == "" || strings.HasSuffix(before, "/")) && (hasSlash || after == "")
 			switch {
 			case asGit && !isWholeName:
-				expression += "[^/]*" + strings.TrimLeft(symbol, "*")
+				expression.WriteString("[^/]*" + strings.TrimLeft(symbol, "*"))
 			case hasSlash:
-				expression += "(?:.*/)?"
+				expression.WriteString("(?:.*/)?")
 			default:
-				expression += ".*"
+				expression.WriteString(".*")
 			}
 		case symbol == "*":
-			expression += "[^/]*"
+			expression.WriteString("[^/]*")
 		case symbol == "?":
-			expression += "[^/]"
+			expression.WriteString("[^/]")
 		case symbol == "[":
 			return nil, errors.New("a [ is never closed")
 		case symbol[0] == '[':
@@ -40,24 +41,24 @@ func compile(glob string, asGit bool) (*regexp.Regexp, error) {
 			if err != nil {
 				return nil, err
 			}
-			expression += class
+			expression.WriteString(class)
 		case len(symbol) > 1 && symbol[0] == '\\':
-			expression += regexp.QuoteMeta(symbol[1:])
+			expression.WriteString(regexp.QuoteMeta(symbol[1:]))
 		default:
-			expression += regexp.QuoteMeta(symbol)
+			expression.WriteString(regexp.QuoteMeta(symbol))
 		}
 	}
 	// An expression sees a byte that is not UTF-8 as U+FFFD.
-	return regexp.Compile(string([]rune(expression)) + "$")
+	return regexp.Compile("(?s)^" + string([]rune(expression.String())) + "$")
 }
 
 // characterClass translates what stands between brackets. No class matches a slash.
 func characterClass(members string, asGit bool) (string, error) {
 	// No path has a NUL, which only keeps the class from being empty.
-	class := `[\x00`
+	class := []byte(`[\x00`)
 	// To Git, but not to Docker, [!a] means [^a].
 	if len(members) > 1 && (members[0] == '^' || asGit && members[0] == '!') {
-		class, members = "[^/", members[1:]
+		class, members = []byte("[^/"), members[1:]
 	}
 	for _, found := range rangePattern.FindAllStringSubmatch(members, -1) {
 		ends := []rune(found[1] + found[2])
@@ -67,9 +68,9 @@ func characterClass(members string, asGit bool) (string, error) {
 		}
 		for _, part := range [][2]rune{{low, min(high, '/'-1)}, {max(low, '/'+1), high}} {
 			if part[0] <= part[1] {
-				class += fmt.Sprintf(`\x{%x}-\x{%x}`, part[0], part[1])
+				class = fmt.Appendf(class, `\x{%x}-\x{%x}`, part[0], part[1])
 			}
 		}
 	}
-	return class + "]", nil
+	return string(class) + "]", nil
 }

@@ -12,7 +12,8 @@ import { pack } from "./packing.js";
 
 export async function openSource(path: string, exclude: readonly string[]): Promise<Source> {
   const status = await stat(path);
-  if (status.isDirectory()) return { kind: "directory", read: () => pack(path, asGit(exclude)) };
+  const exclusions = asGit(exclude);
+  if (status.isDirectory()) return { kind: "directory", read: () => pack(path, exclusions) };
   // The file is opened at the first piece, so an upload that is refused before that leaves nothing open.
   async function* read() {
     yield* createReadStream(path, { highWaterMark: CHUNK_BYTES });
