@@ -91,6 +91,9 @@ func (f *Files) Download(ctx context.Context, path, target string, options *Down
 	if errors.Is(err, archive.ErrInvalid) {
 		return &Error{Code: codes.InvalidArgument, Reason: ErrInvalidArchive, Message: err.Error()}
 	}
+	if _, isExplained := errors.AsType[*Error](err); !isExplained && ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		return contextError(ctx)
+	}
 	return err
 }
 

@@ -110,6 +110,30 @@ def test_a_hostile_archive_changes_nothing_outside_its_target(sdk, tmp_path):
     assert {path.name for path in (tmp_path / str(len(cases) - 1)).iterdir()} == {"existing", "last"}
 
 
+def header(kind, size):
+    """`size` is a number, or the twelve bytes of its field."""
+    info = tarfile.TarInfo("a")
+    info.type = kind
+    block = bytearray(info.tobuf(tarfile.GNU_FORMAT))
+    block[124:136] = size if isinstance(size, bytes) else tarfile.itn(size, 12, tarfile.GNU_FORMAT)
+    block[148:155] = b"%06o\0" % tarfile.calc_chksums(block)[0]
+    return bytes(block)
+
+
+def test_an_archive_whose_headers_would_cost_without_bound_is_refused(sdk, tmp_path):
+    file = archive_of([(REGTYPE, "b")])
+    many_records = tarfile.TarInfo.create_pax_global_header({f"k{n}": "v" for n in range(100_000)})
+    archives = [
+        *(header(REGTYPE, size) + file for size in (-512, -1, 1 << 62, 1 << 80, b"\x81" * 12)),
+        *(header(kind, 1 << 40) + file for kind in (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME)),
+        *(archive_of([(REGTYPE, "a", "", {"size": size})]) for size in ("-512", "9" * 400)),
+        header(tarfile.GNUTYPE_SPARSE, 0) + file,
+        many_records + archive_of([(REGTYPE, "a", "", {"k": "v"})])[:1024] * 2000 + file,
+    ]
+
+    assert download_each(sdk, archives, tmp_path) == [REFUSED] * len(archives)
+
+
 def test_random_archives_change_nothing_outside_their_target(sdk, tmp_path):
     choose = random.Random(0).choice
     names = ["a", "b", "a/file", "a/b", "b/file", "a/b/file", "existing", "existing/file", "."]
@@ -189,3 +213,19 @@ def test_it_leaves_out_what_the_python_sdk_does(sdk, op, tmp_path):
         ]
         with tarfile.open(job["archive"]) as tar:
             assert sorted(tar.getnames()) == sorted(map(str, expected)), job["exclude"]
+
+
+@pytest.mark.parametrize("op", ["upload", "build"])
+def test_a_pattern_is_no_regular_expression_and_never_backtracks(sdk, op, tmp_path):
+    kept, left_out = ["a" * 60, "a/" * 50 + "b"], ["(auth)/key", "c++", "x|y", "constructor", "prod.env"]
+    stars = ["!" + "*" * 60 + "x", "*a" * 20 + "x", "a/" + "**/" * 30 + "x", "**/a/" * 15 + "x"]
+    text = "\n".join([*stars, *left_out[:-1], "**.env", ".dockerignore", "Dockerfile"])
+    for name in (*kept, *left_out, "Dockerfile", ".dockerignore"):
+        (path := tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    job = {"op": op, "archive": tmp_path / "sent.tar", "directory": tmp_path / "source", "exclude": text}
+
+    assert sdk.perform([job]) == [None]
+
+    with tarfile.open(job["archive"]) as tar:
+        assert {member.name for member in tar if member.isfile()} == {*kept}

@@ -30,20 +30,32 @@ func unpack(ctx context.Context, source io.Reader, target string) error {
 		return err
 	}
 	defer root.Close()
-	archive := tar.NewReader(source)
-	for ctx.Err() == nil {
+	archive := tar.NewReader(contextReader{ctx, source})
+	for {
 		header, err := archive.Next()
 		if err == io.EOF {
 			return nil
 		}
 		if err != nil {
-			return fmt.Errorf("%w: %v", ErrInvalid, err)
+			return cmp.Or(ctx.Err(), fmt.Errorf("%w: %v", ErrInvalid, err))
 		}
 		if err := unpackEntry(root, header, archive); err != nil {
 			return fmt.Errorf("unpacking %.200q: %w", header.Name, printable(err))
 		}
 	}
-	return ctx.Err()
+}
+
+// contextReader fails once ctx has ended, also within a large entry or a long run of extended headers.
+type contextReader struct {
+	ctx    context.Context
+	source io.Reader
+}
+
+func (r contextReader) Read(data []byte) (int, error) {
+	if err := r.ctx.Err(); err != nil {
+		return 0, err
+	}
+	return r.source.Read(data)
 }
 
 // printable takes the names out of an error, since the sandbox chose them.

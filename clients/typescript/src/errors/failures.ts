@@ -8,7 +8,7 @@ const QUOTED_CHARACTERS = 2000;
 export class CommandFailedError extends SandkeeperError {
   constructor(readonly result: ExecResult) {
     const said = (result.stderr || result.stdout).slice(-QUOTED_CHARACTERS).trim();
-    super(`the command ${describe(result)}${said && `: ${JSON.stringify(said)}`}`);
+    super(`the command ${describe(result)}${said && `: ${printable(JSON.stringify(said))}`}`);
   }
 }
 
@@ -16,8 +16,13 @@ export class CommandFailedError extends SandkeeperError {
 export class CodeFailedError extends SandkeeperError {
   constructor(readonly result: CellResult) {
     const traceback = result.outcome === "exited" && result.error?.traceback.slice(-QUOTED_CHARACTERS);
-    super(traceback ? `the cell raised:\n${traceback}` : `the cell ${describe(result)}`);
+    super(traceback ? `the cell raised:\n${printable(traceback)}` : `the cell ${describe(result)}`);
   }
+}
+
+/** Escapes the control characters that a sandbox wrote, since an error is often printed to a terminal. */
+function printable(text: string): string {
+  return text.replace(/[^\P{Cc}\t\n]/gu, (control) => `\\x${control.charCodeAt(0).toString(16).padStart(2, "0")}`);
 }
 
 /** Completes the sentence "The command ...". */
@@ -29,7 +34,7 @@ function describe(end: CommandEnd): string {
     cancelled: "was cancelled",
     out_of_memory: "ran out of memory",
     lost: "was lost when its sandbox crashed",
-    failed_to_start: `did not start: ${end.startError}`,
+    failed_to_start: `did not start: ${printable(end.startError)}`,
   };
   return phrases[end.outcome] ?? "ended";
 }

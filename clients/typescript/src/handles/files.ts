@@ -204,9 +204,14 @@ export class Files {
   async download(path: string, target: string, { onProgress, ...rest }: TransferOptions = {}): Promise<void> {
     const [caller, address] = [this.#target.caller(rest), this.#address(path)];
     const { type, mode } = (await caller.call(rpc.statFile, { ...address, followSymlinks: true })).file!;
+    const checkpoint = () => caller.throwIfEnded();
     const attempt = () =>
       type === pb.FileType.DIRECTORY
-        ? platform.saveDirectory(transfers.counted(transfers.receiveArchive(caller, address), onProgress), target)
+        ? platform.saveDirectory(
+            transfers.counted(transfers.receiveArchive(caller, address), onProgress),
+            target,
+            checkpoint,
+          )
         : platform.saveFile(transfers.counted(transfers.receiveFile(caller, address), onProgress), target, mode);
     // A second attempt would repeat the bytes that a pipe's reader already has.
     await ((await platform.isPipe(target)) ? attempt() : caller.retrying(attempt));

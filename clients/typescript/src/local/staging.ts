@@ -29,7 +29,11 @@ export async function saveFile(pieces: AsyncIterable<Uint8Array>, target: string
   }
 }
 
-export async function saveDirectory(archive: AsyncIterable<Uint8Array>, target: string): Promise<void> {
+export async function saveDirectory(
+  archive: AsyncIterable<Uint8Array>,
+  target: string,
+  checkpoint: () => void,
+): Promise<void> {
   await mkdir(target, { recursive: true });
   const root = await realpath(target);
   const path = join(root, `.sandkeeper-${newId()}`);
@@ -37,7 +41,7 @@ export async function saveDirectory(archive: AsyncIterable<Uint8Array>, target: 
   try {
     await unlink(path);
     await writeFile(staged, archive);
-    await unpack(staged.createReadStream({ start: 0, highWaterMark: CHUNK_BYTES }), root);
+    await unpack(staged.createReadStream({ start: 0, highWaterMark: CHUNK_BYTES }), root, checkpoint);
   } finally {
     await staged.close();
   }

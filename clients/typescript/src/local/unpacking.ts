@@ -17,21 +17,44 @@ const MAX_PATH_LENGTH = 4096;
 const SPECIAL_ON_WINDOWS = /[\\:]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)/i;
 
 /** Owners, set-id bits, devices and FIFOs are dropped, and the umask applies. */
-export async function unpack(archive: Readable, root: string): Promise<void> {
-  const entries = tar.extract();
+export async function unpack(archive: Readable, root: string, checkpoint: () => void): Promise<void> {
+  const entries = withoutGlobalHeaders(tar.extract());
   const tree = new Tree(root);
   archive.on("error", (error) => entries.destroy(error)).pipe(entries as never);
+  // An entry may be large, and a piece of the archive may hold hundreds of entries.
+  archive.on("data", () => {
+    try {
+      checkpoint();
+    } catch (error) {
+      entries.destroy(error as Error);
+    }
+  });
   try {
     for await (const entry of entries) {
+      checkpoint();
       await tree.add(entry.header, entry as AsyncIterable<Uint8Array>);
       entry.resume();
     }
   } catch (error) {
+    checkpoint();
     if (error instanceof InvalidArchiveError || (error instanceof Error && "syscall" in error)) throw error;
     throw new InvalidArchiveError(`the sandbox sent a malformed archive: ${(error as Error).message}`);
   } finally {
     archive.destroy();
   }
+}
+
+/**
+ * The library copies a global header's records for each later header, so a few megabytes could block the process for
+ * minutes. No guest writes one. The library has no option to refuse it, so this takes the field that would hold it.
+ */
+function withoutGlobalHeaders(entries: tar.Extract): tar.Extract {
+  return Object.defineProperty(entries, "_paxGlobal", {
+    get: () => null,
+    set() {
+      throw new Error("it has a global header");
+    },
+  });
 }
 
 class Tree {
@@ -40,6 +63,8 @@ class Tree {
   constructor(private readonly root: string) {}
 
   async add(header: tar.Header, contents: AsyncIterable<Uint8Array>): Promise<void> {
+    // For a size that the library cannot decode, the entry's contents would never end.
+    if (!Number.isSafeInteger(header.size)) throw refusal(header.name, "has an impossible size");
     const path = await this.#reach(header.name);
     if (path === this.root) return;
     if (!header.type || Object.keys(header.pax ?? {}).some((key) => key.startsWith("GNU.sparse."))) {

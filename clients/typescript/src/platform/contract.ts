@@ -33,6 +33,7 @@ export interface Platform {
   /** Whether what is written there cannot be taken back, as with a pipe or a terminal. */
   isPipe(path: string): Promise<boolean>;
   saveFile(pieces: AsyncIterable<Uint8Array>, target: string, mode: number): Promise<void>;
-  saveDirectory(archive: AsyncIterable<Uint8Array>, target: string): Promise<void>;
+  /** `checkpoint` is called often while it unpacks, and stops that by throwing. */
+  saveDirectory(archive: AsyncIterable<Uint8Array>, target: string, checkpoint: () => void): Promise<void>;
   startServer(settings: ServerSettings): Promise<PrivateServer>;
 }

@@ -183,6 +183,11 @@ export class Caller {
     }
   }
 
+  /** For work that looks for itself, between its steps, whether the call has ended. */
+  throwIfEnded(): void {
+    this.#begin().end();
+  }
+
   #withSettings<I extends DescMessage>(schema: I, request: Init<I>): Init<I> {
     return this.connection.noWake && "noWake" in schema.field ? { ...request, noWake: true } : request;
   }

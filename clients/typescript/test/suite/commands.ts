@@ -177,6 +177,7 @@ describe("commands", () => {
     assert.equal((await box.runCode("x * 7")).value?.text, "42");
     assert.equal((await box.runCode("1 / 0")).error?.name, "ZeroDivisionError");
     await assert.rejects(box.runCode("1 / 0", { check: true }), CodeFailedError);
+    await assert.rejects(box.runCode("raise OSError(chr(27) + '[2J')", { check: true }), /OSError: \\x1b\[2J/);
     const outputs = box.streamCode("display(x); x");
     assert.deepEqual(
       (await all(outputs)).map(({ kind, text }) => `${kind} ${text}`),

@@ -188,6 +188,15 @@ describe("files", () => {
     await assert.rejects(box.files.upload(join(directory, "absent"), "x"), { code: "ENOENT" });
   });
 
+  it("stops unpacking when the call is aborted", async () => {
+    await box.exec("mkdir numbered && (cd numbered && touch {1..500})", { check: true });
+    const [target, caller] = [fs.mkdtempSync("many-"), new AbortController()];
+    const watcher = fs.watch(target, (_, name) => /^\d+$/.test(name!) && caller.abort());
+    const downloading = box.files.download("numbered", target, { signal: caller.signal });
+    await assert.rejects(downloading, { name: "AbortError" }).finally(() => watcher.close());
+    assert.ok(fs.readdirSync(target).length < 500);
+  });
+
   it("refuses a name that is not UTF-8, and uploads nothing", async () => {
     const source = fs.mkdtempSync("latin-");
     fs.writeFileSync(join(source, "a"), "");
