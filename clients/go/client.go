@@ -92,7 +92,7 @@ func connect(options Options) (*Client, error) {
 }
 
 // Close ends every open call and watch. Sandboxes go on running. It first waits, for at most 30 s, for the
-// clean-up after any [Client.CreateSandbox] or Spawn whose context ended.
+// clean-up after any [Client.CreateSandbox], Fork or Spawn whose context ended.
 func (c *Client) Close() error { return c.conn.close() }
 
 // ServerInfo returns the server's version, its providers with what each can do, and its limits.

@@ -40,7 +40,8 @@ func (c *Client) discard(ctx context.Context, id string, failure error) error {
 		})
 		return nil
 	}
-	refusals := []Reason{ErrInvalidArgument, ErrUnauthenticated, ErrReadOnlyKey, ErrRateLimited, ErrOverloaded}
+	// Any other error, even one about an argument, may come from the start, which leaves a failed sandbox.
+	refusals := []Reason{ErrUnauthenticated, ErrReadOnlyKey, ErrRateLimited, ErrOverloaded}
 	if Details(failure).Reason == "" || ignoring(failure, refusals...) == nil {
 		return nil
 	}

@@ -2,9 +2,14 @@ package sandkeeper
 
 import (
 	"context"
+	"crypto/sha256"
+	"fmt"
+	"sync"
 
 	pb "sandkeeper/sandkeeperv1"
 )
+
+const maxForks = 256
 
 // SnapshotOptions are the options of [Sandbox.CreateSnapshot].
 type SnapshotOptions struct {
@@ -37,6 +42,8 @@ type ForkOptions struct {
 
 // Fork makes running copies, with this sandbox's spec, secrets, files, shell state and services: all of them
 // or none. They last until they are destroyed.
+//
+// If ctx ends first, the copies are destroyed in the background, unless there is an ID to find them by.
 func (s *Sandbox) Fork(ctx context.Context, count int, options *ForkOptions) ([]*Sandbox, error) {
 	if count < 1 {
 		return nil, invalid("count must be at least 1, and is %d", count)
@@ -45,9 +52,24 @@ func (s *Sandbox) Fork(ctx context.Context, count int, options *ForkOptions) ([]
 	request := &pb.ForkSandboxRequest{SandboxId: s.ID, Count: clamped(count), ForkId: idOrNew(o.ID), Labels: o.Labels}
 	response, err := call(ctx, s.client.retries(), s.client.Sandboxes.ForkSandbox, request)
 	if err != nil {
+		// The server undoes a fork whose caller has gone, but not one whose answer was already on its way.
+		if o.ID == "" && hasEnded(ctx, err) {
+			s.client.conn.cleanUpInBackground(ctx, func(ctx context.Context) { s.client.destroyCopies(ctx, request) })
+		}
 		return nil, err
 	}
 	return mapped(response.GetSandboxes(), s.client.sandbox), nil
+}
+
+// destroyCopies works out the copies' ids from the fork's, as docs/forks.md says.
+func (c *Client) destroyCopies(ctx context.Context, fork *pb.ForkSandboxRequest) {
+	digest := sha256.Sum256([]byte(`["` + fork.ForkId + `"]`))
+	var destroys sync.WaitGroup
+	for number := range min(fork.Count, maxForks) {
+		request := &pb.DestroySandboxRequest{SandboxId: fmt.Sprintf("fork-%x-%d", digest[:10], number)}
+		destroys.Go(func() { _, _ = call(ctx, c.onlyIfRefused(), c.Sandboxes.DestroySandbox, request) })
+	}
+	destroys.Wait()
 }
 
 // SnapshotFilter chooses the snapshots that were taken from SandboxID, if it is set, and have all of Labels.

@@ -3,7 +3,7 @@ import { type Client as Stub, Code, ConnectError, createClient, type Interceptor
 
 import { platform } from "#platform";
 
-import { ConnectionFailedError, PermissionDeniedError, SandkeeperError } from "./errors/codes.js";
+import { ConnectionFailedError, SandkeeperError } from "./errors/codes.js";
 import * as reasons from "./errors/reasons.js";
 import type { LifecycleEvent, WatchLifecycleEventsRequestSchema } from "./gen/sandkeeper/v1/event_pb.js";
 import { FileService } from "./gen/sandkeeper/v1/file_service_pb.js";
@@ -44,6 +44,7 @@ import type {
 } from "./records.js";
 import { watchEvents, type WatchOptions } from "./watch.js";
 import { Caller, type CallOptions, CLEANUP } from "./wire/caller.js";
+import { cleanUp, wasGivenUp } from "./wire/cleanup.js";
 import { type Channel, Connection } from "./wire/connection.js";
 import { asBytes } from "./wire/data.js";
 import { plain } from "./wire/decoding.js";
@@ -87,14 +88,15 @@ export interface RunOnceOptions extends SpecOptions, CaptureOptions, CallOptions
 const rpc = SandboxService.method;
 const volumeRpc = VolumeService.method;
 const webhookRpc = WebhookService.method;
-const LEFT_AS_FAILED = [reasons.StartFailedError, reasons.ImageNotFoundError, reasons.ProviderFailedError];
-// The create was refused, or its connection broke, after which the server destroys the sandbox by itself.
+// The create never began, or its connection broke, after which the server destroys the sandbox by itself.
+// Any other error, even one about an argument, may come from the start, which leaves a failed sandbox.
 const NOTHING_TO_DESTROY = [
   ConnectionFailedError,
-  PermissionDeniedError,
-  reasons.InvalidArgumentError,
+  reasons.OverloadedError,
+  reasons.RateLimitedError,
+  reasons.ReadOnlyKeyError,
+  reasons.SandboxExistsError,
   reasons.UnauthenticatedError,
-  reasons.VolumeNotFoundError,
   RangeError,
   TypeError,
 ];
@@ -133,28 +135,30 @@ export class Client implements AsyncDisposable {
     return client;
   }
 
-  /** A sandbox for `await using`. Unlike `createSandbox`, it leaves nothing behind if the start fails. */
+  /**
+   * A sandbox for `await using`. Unlike `createSandbox`, it leaves nothing behind if the start fails, or if the
+   * client is closed before the block ends.
+   */
   async sandbox(options: SandboxOptions = {}): Promise<SandboxHandle> {
     const sandboxId = options.sandboxId || newId();
     try {
-      return await this.createSandbox({ ...options, sandboxId });
+      const sandbox = await this.#create(sandboxId, options);
+      this.#connection.openBlocks.set(sandbox.info.uid, sandboxId);
+      return sandbox;
     } catch (error) {
-      // A start, too, can refuse a host's directory, and that leaves a failed sandbox.
-      const refused =
-        NOTHING_TO_DESTROY.some((kind) => error instanceof kind) && !(error instanceof reasons.HostPathRefusedError);
-      // An id that the caller chose may name somebody else's sandbox.
-      const ours = !options.sandboxId || LEFT_AS_FAILED.some((kind) => error instanceof kind);
-      if (ours && !refused) await this.destroySandbox(sandboxId, CLEANUP).catch(() => {});
+      if (wasGivenUp(this.#connection, options, error)) throw error;
+      if (NOTHING_TO_DESTROY.some((kind) => error instanceof kind)) throw error;
+      const destroying = options.sandboxId
+        ? this.#destroyIfFailedWith(sandboxId, error as Error)
+        : this.destroySandbox(sandboxId, CLEANUP);
+      await destroying.catch(() => {});
       throw error;
     }
   }
 
   /** Creates a sandbox that lasts until it is destroyed. With `wait: false` it resolves while the sandbox starts. */
   async createSandbox(options: SandboxOptions & { wait?: boolean } = {}): Promise<SandboxHandle> {
-    const { sandboxId, labels, wait = true, ...others } = options;
-    const [spec, rest] = sandboxSpec(others);
-    const request = { sandboxId: sandboxId || newId(), spec, labels: textMap("labels", labels), noWait: !wait };
-    return new SandboxHandle(this.#connection, (await this.#caller(rest).call(rpc.createSandbox, request)).sandbox!);
+    return this.#create(options.sandboxId || newId(), options);
   }
 
   async getSandbox(sandboxId: string, options?: CallOptions): Promise<SandboxHandle> {
@@ -333,17 +337,45 @@ export class Client implements AsyncDisposable {
     return plain(GetServerInfoResponseSchema, await this.#caller(options).call(rpc.getServerInfo, {}));
   }
 
-  /** Ends every open call and watch. Sandboxes go on running, unless the server is a private one. */
+  /** Ends every open call and watch. Sandboxes go on running, except those from `sandbox` and a private server's. */
   close(): void {
     this.#closed.abort();
+    // Other tasks may still be in their blocks, as after an error in `Promise.all`, and the script may now exit.
+    for (const [ifUid, sandboxId] of this.#connection.openBlocks) {
+      void cleanUp(this.#connection, (caller) => caller.callOnce(rpc.destroySandbox, { sandboxId, ifUid }));
+    }
+    this.#connection.openBlocks.clear();
     this.#connection.close();
     this.#serverStopped ??= this.#server?.stop();
   }
 
-  /** As `close`, and waits for a private server to end. */
+  /** As `close`, and waits for the clean-up, and for a private server to end. */
   async [Symbol.asyncDispose](): Promise<void> {
     this.close();
+    await this.#connection.cleanedUp();
     await this.#serverStopped;
+  }
+
+  async #create(sandboxId: string, options: SandboxOptions & { wait?: boolean }): Promise<SandboxHandle> {
+    const { sandboxId: givenId, labels, wait = true, ...others } = options;
+    const [spec, rest] = sandboxSpec(others);
+    const request = { sandboxId, spec, labels: textMap("labels", labels), noWait: !wait };
+    const caller = this.#caller(rest);
+    try {
+      return new SandboxHandle(this.#connection, (await caller.call(rpc.createSandbox, request)).sandbox!);
+    } catch (error) {
+      if (!givenId && wasGivenUp(this.#connection, rest, error)) {
+        await cleanUp(this.#connection, (caller) => caller.callOnce(rpc.destroySandbox, { sandboxId }));
+      }
+      throw error;
+    }
+  }
+
+  /** An id that the caller chose may name somebody else's sandbox. */
+  async #destroyIfFailedWith(sandboxId: string, failure: Error): Promise<void> {
+    const found = await this.getSandbox(sandboxId, CLEANUP);
+    const { state, stateMessage } = found.info;
+    if (state === "failed" && stateMessage && failure.message.includes(stateMessage)) await found.destroy(CLEANUP);
   }
 
   #caller(options?: CallOptions): Caller {

@@ -85,6 +85,17 @@ func TestACreateThatIsCancelledAsItsAnswerComesLeavesNothing(t *testing.T) {
 	equal(t, len(must(connect(t).ListSandboxes(ctx, &sk.SandboxFilter{Labels: labels}))), 0)
 }
 
+func TestAForkThatIsCancelledAsItsAnswerComesLeavesNothingUnlessItCanBeFound(t *testing.T) {
+	box := newSandbox(t)
+	for id, left := range map[string]int{"": 0, "named": 2} {
+		client, cancellable := losingAnswers(t, pb.SandboxService_ForkSandbox_FullMethodName)
+		options := &sk.ForkOptions{ID: id, Labels: ownLabels()}
+		is(t, errorOf(must(client.GetSandbox(ctx, box.ID)).Fork(cancellable, 2, options)), context.Canceled)
+		ok(t, client.Close())
+		equal(t, len(must(connect(t).DestroySandboxes(ctx, options.Labels))), left)
+	}
+}
+
 func TestASpawnThatIsCancelledAsItsAnswerComesIsKilledUnlessItCanBeFound(t *testing.T) {
 	for id, outcome := range map[string]sk.Outcome{"": sk.OutcomeCancelled, "named": 0} {
 		box := newSandbox(t)

@@ -70,6 +70,7 @@ func TestASandboxThatFailsToStartIsNotLeftBehind(t *testing.T) {
 	client := connect(t)
 	options := &sk.SandboxOptions{Labels: ownLabels(), MainCommand: []string{"false"}, HealthCheck: &sk.HealthCheck{TCPPort: 1}}
 	is(t, errorOf(client.CreateSandbox(ctx, options)), sk.ErrStartFailed)
+	is(t, errorOf(client.CreateSandbox(ctx, &sk.SandboxOptions{Labels: options.Labels, Workdir: "/proc/absent/directory"})), sk.ErrInvalidArgument)
 	equal(t, len(must(client.ListSandboxes(ctx, &sk.SandboxFilter{Labels: options.Labels}))), 0)
 }
 

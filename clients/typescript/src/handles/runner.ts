@@ -6,6 +6,7 @@ import { SessionService, type StreamExecRequestSchema } from "../gen/sandkeeper/
 import { type CaptureOptions, type CommandLine, type CommandOptions, commandSpec } from "../options.js";
 import type { CellEnd, CellOutput, CellResult, CommandEnd, ExecResult, OutputPiece } from "../records.js";
 import { type Caller, type CallOptions, CLEANUP, ignoring } from "../wire/caller.js";
+import { cleanUp, wasGivenUp } from "../wire/cleanup.js";
 import type { Data } from "../wire/data.js";
 import { duration, int64, newId, text } from "../wire/encoding.js";
 import { cellOutput, cellResult } from "./cells.js";
@@ -71,25 +72,28 @@ export class Runner {
     );
   }
 
-  /** Starts a command in the background, and returns once it has taken any `stdin`. */
+  /**
+   * Starts a command in the background, and returns once it has taken any `stdin`. If the call is given up before
+   * that, the command is killed, unless it has a `commandId` to find it by and needs no more input.
+   */
   async spawn(command: CommandLine, options: SpawnOptions = {}): Promise<CommandHandle> {
     const { openStdin, terminal, daemon, service, ...others } = options;
     const { caller, request, input } = this.#prepare(command, others);
     if (service && input) throw new TypeError("a service's stdin is stored with it, so it must be short text or bytes");
     const start = { ...request, openStdin: openStdin || request.openStdin, terminal, daemon, service };
-    const started = new CommandHandle(
-      this.#target,
-      (await this.#target.call(caller, rpc.startCommand, start)).command!,
-    );
-    if (!input) return started;
-    const name = { sandboxId: this.#target.sandboxId, commandId: started.id };
+    const name = { sandboxId: this.#target.sandboxId, commandId: request.commandId };
+    let started: CommandHandle | undefined;
     try {
-      await stdin.write(caller, name, input, !(openStdin || terminal), 0n).catch(ignoring(StdinClosedError));
+      started = new CommandHandle(this.#target, (await this.#target.call(caller, rpc.startCommand, start)).command!);
+      if (input) await stdin.write(caller, name, input, !(openStdin || terminal), 0n).catch(ignoring(StdinClosedError));
+      return started;
     } catch (error) {
-      await started.kill(CLEANUP).catch(() => {});
+      if (!wasGivenUp(this.#target.connection, options, error)) await started?.kill(CLEANUP).catch(() => {});
+      else if (input || !options.commandId) {
+        await cleanUp(this.#target.connection, (caller) => caller.callOnce(rpc.killCommand, name));
+      }
       throw error;
     }
-    return started;
   }
 
   /**

@@ -4,10 +4,11 @@ import * as pb from "../gen/sandkeeper/v1/sandbox_service_pb.js";
 import { SessionService } from "../gen/sandkeeper/v1/session_service_pb.js";
 import { type Labels, type SandboxChanges, updateRequest } from "../options.js";
 import type { Health, LogLine, SandboxInfo, SnapshotInfo, Usage } from "../records.js";
-import { type CallOptions, CLEANUP, ignoring } from "../wire/caller.js";
+import { type Caller, type CallOptions, CLEANUP, ignoring } from "../wire/caller.js";
+import { cleanUp, wasGivenUp } from "../wire/cleanup.js";
 import type { Connection } from "../wire/connection.js";
 import { plain } from "../wire/decoding.js";
-import { duration, flag, milliseconds, newId, textMap } from "../wire/encoding.js";
+import { duration, flag, hex, milliseconds, newId, textMap } from "../wire/encoding.js";
 import { CommandHandle } from "./command.js";
 import { Files } from "./files.js";
 import { lastLines, streamLines } from "./logs.js";
@@ -43,6 +44,7 @@ export interface LogOptions extends CallOptions {
 
 const rpc = pb.SandboxService.method;
 const sessionRpc = SessionService.method;
+const MAX_FORKS = 256;
 
 /** An isolated Linux environment. Commands and file access wake it if it has stopped. `await using` destroys it. */
 export class SandboxHandle extends Runner implements AsyncDisposable {
@@ -92,10 +94,18 @@ export class SandboxHandle extends Runner implements AsyncDisposable {
   /** Removes the sandbox and its files, but never a later one with the same id. It may be repeated. */
   async destroy(options?: CallOptions): Promise<void> {
     await this.#target.caller(options).call(rpc.destroySandbox, this.#exactly).catch(ignoring(UidChangedError));
+    this.#target.connection.openBlocks.delete(this.#exactly.ifUid);
   }
 
-  [Symbol.asyncDispose](): Promise<void> {
-    return this.destroy(CLEANUP);
+  /** It works even if another task has closed the client. */
+  async [Symbol.asyncDispose](): Promise<void> {
+    const { connection } = this.#target;
+    try {
+      await this.destroy(CLEANUP);
+    } catch (error) {
+      if (!connection.closed) throw error;
+      await cleanUp(connection, (caller) => caller.callOnce(rpc.destroySandbox, this.#exactly));
+    }
   }
 
   async checkHealth(options?: CallOptions): Promise<Health> {
@@ -124,8 +134,17 @@ export class SandboxHandle extends Runner implements AsyncDisposable {
     if (!Number.isInteger(count) || count < 1)
       throw new RangeError(`count must be a whole number from 1, not ${count}`);
     const request = { sandboxId: this.id, count, forkId: forkId || newId(), labels: textMap("labels", labels) };
-    const { sandboxes } = await this.#target.caller(rest).call(rpc.forkSandbox, request);
-    return sandboxes.map((record) => new SandboxHandle(this.#target.connection, record));
+    const { connection } = this.#target;
+    const caller = this.#target.caller(rest);
+    try {
+      const { sandboxes } = await caller.call(rpc.forkSandbox, request);
+      return sandboxes.map((record) => new SandboxHandle(connection, record));
+    } catch (error) {
+      if (!forkId && wasGivenUp(connection, rest, error)) {
+        await cleanUp(connection, (caller) => destroyCopies(caller, request));
+      }
+      throw error;
+    }
   }
 
   /** Ends the processes, and puts back a snapshot's files and shell state. The id and URLs stay. */
@@ -202,4 +221,12 @@ export class SandboxHandle extends Runner implements AsyncDisposable {
     this.#target.observe(sandbox!);
     return (this.info = plain(SandboxSchema, sandbox));
   }
+}
+
+/** The copies' ids follow from the fork's, as docs/forks.md says. */
+async function destroyCopies(caller: Caller, { forkId, count }: { forkId: string; count: number }): Promise<void> {
+  const digest = await crypto.subtle.digest("SHA-256", new TextEncoder().encode(JSON.stringify([forkId])));
+  const name = hex(new Uint8Array(digest, 0, 10));
+  const ids = Array.from({ length: Math.min(count, MAX_FORKS) }, (_, number) => `fork-${name}-${number}`);
+  await Promise.allSettled(ids.map((sandboxId) => caller.callOnce(rpc.destroySandbox, { sandboxId })));
 }

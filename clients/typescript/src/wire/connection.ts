@@ -15,14 +15,21 @@ export interface Channel {
 export class Connection {
   /** Until the server has answered once, a failure to connect more likely means a wrong address. */
   answered = false;
+  /** The sandboxes that `Client.sandbox` made and that have yet to be destroyed: their ids, by uid. */
+  readonly openBlocks = new Map<string, string>();
   #closed = false;
   readonly #attempts = new Set<AbortController>();
+  readonly #cleanups = new Set<Promise<void>>();
 
   constructor(
     readonly channel: Channel,
     readonly retryForMs: number,
     readonly noWake: boolean,
   ) {}
+
+  get closed(): boolean {
+    return this.#closed;
+  }
 
   /** A controller that closing the client aborts. Its holder aborts it when done. */
   begin(): AbortController {
@@ -33,10 +40,31 @@ export class Connection {
     return attempt;
   }
 
+  /** Runs a clean-up, on a connection that `close` does not end. Its failure is dropped. */
+  keptOpenFor(cleanUp: (lasting: Connection) => Promise<unknown>): Promise<void> {
+    const forget = () => {
+      this.#cleanups.delete(running);
+      this.#closeChannelIfDone();
+    };
+    const running = cleanUp(new Connection(this.channel, this.retryForMs, this.noWake)).then(forget, forget);
+    this.#cleanups.add(running);
+    return running;
+  }
+
+  async cleanedUp(): Promise<void> {
+    // The calls that `close` has just ended need a turn in which to begin their clean-up.
+    await new Promise((resolve) => setTimeout(resolve));
+    await Promise.all(this.#cleanups);
+  }
+
   close(): void {
     this.#closed = true;
     for (const attempt of this.#attempts) attempt.abort(closedError());
-    this.channel.close();
+    this.#closeChannelIfDone();
+  }
+
+  #closeChannelIfDone(): void {
+    if (this.#closed && !this.#cleanups.size) this.channel.close();
   }
 }
 

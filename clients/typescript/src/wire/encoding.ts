@@ -6,7 +6,11 @@ import { type Duration, durationFromMs } from "@bufbuild/protobuf/wkt";
 export type Size = number | string;
 
 export function newId(): string {
-  return Array.from(crypto.getRandomValues(new Uint8Array(8)), (byte) => byte.toString(16).padStart(2, "0")).join("");
+  return hex(crypto.getRandomValues(new Uint8Array(8)));
+}
+
+export function hex(bytes: Uint8Array): string {
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
 /** It leaves out the value, which may be a secret. */

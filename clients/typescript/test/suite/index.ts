@@ -1,3 +1,4 @@
+import "./abandoned.js";
 import "./commands.js";
 import "./files.js";
 import "./outages.js";

@@ -33,6 +33,10 @@ describe("sandboxes", () => {
   it("leaves no sandbox that failed to start, and destroys none that is somebody else's", async () => {
     const labels = { run: randomUUID() };
     await assert.rejects(client.sandbox({ labels, mainCommand: ["no-such-program"] }), StartFailedError);
+    for (const sandboxId of [undefined, randomUUID()]) {
+      const refusing = client.sandbox({ sandboxId, labels, workdir: "/proc/absent/directory" });
+      await assert.rejects(refusing, { reason: "INVALID_ARGUMENT" });
+    }
     assert.deepEqual(await client.listSandboxes({ labels }), []);
     const first = await client.createSandbox({ labels });
     await assert.rejects(client.sandbox({ sandboxId: first.id, workdir: "/other" }), { reason: "SANDBOX_EXISTS" });
@@ -211,6 +215,20 @@ describe("the client", () => {
     const absent = setting("ABSENT");
     await using lost = new Client(options.httpUrl ? { httpUrl: absent } : { address: absent });
     await assert.rejects(lost.serverInfo({ deadlineMs: 30_000 }), ConnectionFailedError);
+  });
+
+  it("leaves no block's sandbox when it is closed before the block ends", async () => {
+    const labels = { run: randomUUID() };
+    const closing = new Client(options);
+    await closing.sandbox({ labels });
+    const lasting = await closing.createSandbox({ labels });
+    await closing[Symbol.asyncDispose]();
+    assert.deepEqual(
+      (await client.listSandboxes({ labels })).map(({ id }) => id),
+      [lasting.id],
+    );
+    await lasting[Symbol.asyncDispose]();
+    await eventually(async () => !(await client.listSandboxes({ labels })).length);
   });
 
   it("ends its calls when it is closed", async () => {
