@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import socket
 from contextlib import contextmanager, suppress
@@ -46,7 +47,11 @@ class Held:
     def guest_in(cls, container_id):
         def is_guest(pid):
             is_inside = container_id in read_proc(pid, "cgroup")
-            return is_inside and "sandkeeper_guest.boot" in read_proc(pid, "cmdline") and leads_namespace(pid)
+            return (
+                is_inside
+                and "sandkeeper_guest.boot" in read_proc(pid, "cmdline")
+                and inner_pids(pid)[-1:] == ["1"]
+            )
 
         return cls.find(all_pids(), is_guest)
 
@@ -94,7 +99,7 @@ class Held:
                     yield os.pread(memory.fileno(), end - start, start)
 
 
-def leads_namespace(pid):
-    """A guest is the first process of its PID namespace, and its workers are not."""
-    lines = read_proc(pid, "status").splitlines()
-    return any(line.startswith("NSpid:") and line.endswith("\t1") for line in lines)
+def inner_pids(pid):
+    """Its pid in each PID namespace below this machine's. A guest's last is 1."""
+    found = re.search(r"^NSpid:\t\d+(.*)", read_proc(pid, "status"), re.MULTILINE)
+    return found[1].split() if found else []

@@ -9,12 +9,17 @@ def calls_end_by_their_deadline(history):
     """The client's timer ends any call, so what counts is that the server answered before it."""
     missed = unanswered(history)
     # On a busy machine nearly every late call is put down to load. That must not hide an always late server.
-    is_habit = len(missed) > max(2, len(answered_as_overdue(history)))
+    is_habit = _occasions(missed) > max(2, _occasions(answered_as_overdue(history)))
     for call in missed:
         if is_habit or not was_starved(history, call):
             yield f"the server did not answer in time: {call}"
     for operation in history.given_up:
         yield f"never completed: {operation}"
+
+
+def _occasions(calls):
+    """A burst's calls are late together, so each second counts once."""
+    return len({int(call.ended) for call in calls})
 
 
 def judged(history):

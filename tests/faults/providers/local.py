@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.faults.history import BREAK_LINK
 from tests.faults.injector import NoTarget
-from tests.faults.processes import Held, all_pids, leads_namespace, read_proc
+from tests.faults.processes import Held, all_pids, inner_pids, read_proc
 from tests.faults.providers.base import Provider, entries
 from tests.harness.registry import running_registry
 from tests.harness.server import Backend
@@ -59,7 +59,7 @@ class Local(Provider):
         def is_launcher(pid):
             with suppress(OSError):
                 is_ours = Path(f"/proc/{pid}/cwd").readlink().is_relative_to(self._run_directory)
-                return is_ours and read_proc(pid, "comm") == "sandkeeper-fork\n" and not leads_namespace(pid)
+                return is_ours and read_proc(pid, "comm") == "sandkeeper-fork\n" and not inner_pids(pid)
             return False
 
         pids = all_pids()
