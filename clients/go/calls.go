@@ -21,6 +21,9 @@ func call[Request proto.Message, Response any](
 	ctx context.Context, retries *retries, rpc unaryRPC[Request, Response], request Request,
 ) (response Response, err error) {
 	retries.conn.applyNoWake(request)
+	if err := retries.conn.refuseIfIgnored(ctx, request); err != nil {
+		return response, err
+	}
 	err = retries.do(ctx, func() (err error) {
 		var server peer.Peer
 		began := time.Now()
@@ -82,6 +85,7 @@ type stream[Response any] struct {
 	ctx     context.Context
 	close   context.CancelFunc
 	retries *retries
+	request proto.Message
 	open    func() (grpc.ServerStreamingClient[Response], error)
 	current grpc.ServerStreamingClient[Response]
 }
@@ -93,11 +97,16 @@ func newStream[Request proto.Message, Response any](
 	retries.conn.applyNoWake(request)
 	ctx, cancel := context.WithCancel(ctx)
 	open := func() (grpc.ServerStreamingClient[Response], error) { return rpc(ctx, proto.CloneOf(request)) }
-	return &stream[Response]{ctx: ctx, close: cancel, retries: retries, open: open}
+	return &stream[Response]{ctx: ctx, close: cancel, retries: retries, request: request, open: open}
 }
 
 // receive returns [io.EOF] when the server has ended the stream.
 func (s *stream[Response]) receive() (response *Response, err error) {
+	if s.current == nil {
+		if err := s.retries.conn.refuseIfIgnored(s.ctx, s.request); err != nil {
+			return nil, err
+		}
+	}
 	err = s.retries.do(s.ctx, func() (err error) {
 		if s.current == nil {
 			s.current, err = s.open()

@@ -23,9 +23,11 @@ type connection struct {
 	retryFor time.Duration
 	noWake   bool
 	// Until the server has answered once, a failure to connect more likely means a wrong address.
-	answered  atomic.Bool
-	closed    chan struct{}
-	closeOnce sync.Once
+	answered atomic.Bool
+	// knowsNewerOptions is set once the server has shown that it is later than the first release.
+	knowsNewerOptions atomic.Bool
+	closed            chan struct{}
+	closeOnce         sync.Once
 	// cleanups is held for reading by each clean-up that runs in the background.
 	cleanups sync.RWMutex
 	// stopServer is set if the server is the client's own.
@@ -88,6 +90,7 @@ func (c *connection) outcome(ctx context.Context, err error) error {
 	case failure.Code == codes.DeadlineExceeded:
 		failure.Reason = ErrDeadlineExceeded
 	case failure.Code == codes.Unimplemented:
+		failure.Reason = ErrServerOutdated
 		failure.Message = fmt.Sprintf(
 			"the server at %s lacks this call; it may be older than this SDK (%s)", c.channel.Target(), failure.Message)
 	// A Go string may hold any bytes, and gRPC reports one that a request cannot carry as its own fault.

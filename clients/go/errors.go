@@ -25,6 +25,8 @@ const (
 	ErrConnectionFailed Reason = "CONNECTION_FAILED"
 	// ErrClientClosed means that the client was closed before the call ended.
 	ErrClientClosed Reason = "CLIENT_CLOSED"
+	// ErrServerOutdated means that the server lacks the call or one of its options. Nothing was done.
+	ErrServerOutdated Reason = "SERVER_OUTDATED"
 )
 
 // Each of these matches every error that has its status code. So do [ErrInvalidArgument],

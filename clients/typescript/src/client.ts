@@ -3,7 +3,7 @@ import { type Client as Stub, Code, ConnectError, createClient, type Interceptor
 
 import { platform } from "#platform";
 
-import { ConnectionFailedError, SandkeeperError } from "./errors/codes.js";
+import { ConnectionFailedError, SandkeeperError, ServerOutdatedError } from "./errors/codes.js";
 import * as reasons from "./errors/reasons.js";
 import type { LifecycleEvent, WatchLifecycleEventsRequestSchema } from "./gen/sandkeeper/v1/event_pb.js";
 import { FileService } from "./gen/sandkeeper/v1/file_service_pb.js";
@@ -97,6 +97,7 @@ const NOTHING_TO_DESTROY = [
   reasons.ReadOnlyKeyError,
   reasons.SandboxExistsError,
   reasons.UnauthenticatedError,
+  ServerOutdatedError,
   RangeError,
   TypeError,
 ];

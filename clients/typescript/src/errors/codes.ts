@@ -37,6 +37,9 @@ export class ResourceExhaustedError extends SandkeeperError {}
 /** The call cannot succeed as things stand. */
 export class FailedPreconditionError extends SandkeeperError {}
 
+/** The server is older than this SDK, and lacks the call or one of its options. Nothing was done. */
+export class ServerOutdatedError extends FailedPreconditionError {}
+
 /** Another operation overtook the call. */
 export class AbortedError extends SandkeeperError {}
 

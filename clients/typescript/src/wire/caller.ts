@@ -9,13 +9,15 @@ import type {
   MessageShape as Shape,
 } from "@bufbuild/protobuf";
 
-import { ConnectionFailedError, SandkeeperError } from "../errors/codes.js";
+import { ConnectionFailedError, SandkeeperError, ServerOutdatedError } from "../errors/codes.js";
 import { errorDetails } from "../errors/details.js";
 import { DeadlineExceededError } from "../errors/reasons.js";
+import { SandboxService } from "../gen/sandkeeper/v1/sandbox_service_pb.js";
 import type { Connection } from "./connection.js";
 import { milliseconds, refuseUnknown } from "./encoding.js";
 import { Retries } from "./retries.js";
 import { translate } from "./status.js";
+import { isFirstRelease, newerOptions } from "./versions.js";
 import { sleep, unlessAborted } from "./waiting.js";
 
 /** What every method of a handle takes. */
@@ -61,12 +63,14 @@ export class Caller {
   }
 
   /** For a request that is safe to repeat. */
-  call<I extends DescMessage, O extends DescMessage>(
+  async call<I extends DescMessage, O extends DescMessage>(
     method: DescMethodUnary<I, O>,
     request: Init<I>,
     retries = new Retries(this.connection),
   ): Promise<Shape<O>> {
     request = this.#withSettings(method.input, request);
+    const unproven = this.#unprovenOptions(request);
+    if (unproven.length) await this.#refuseIfIgnored(unproven);
     return this.retrying(async () => {
       const began = performance.now();
       const { signal, timeoutMs, end } = this.#begin();
@@ -121,6 +125,8 @@ export class Caller {
     request: Init<I>,
     retries = new Retries(this.connection),
   ): AsyncGenerator<Shape<O>, void> {
+    const unproven = this.#unprovenOptions(this.#withSettings(method.input, request));
+    if (unproven.length) await this.#refuseIfIgnored(unproven);
     for (;;) {
       try {
         for await (const response of this.#exchange(method, only(this.#withSettings(method.input, request)))) {
@@ -190,6 +196,21 @@ export class Caller {
 
   #withSettings<I extends DescMessage>(schema: I, request: Init<I>): Init<I> {
     return this.connection.noWake && "noWake" in schema.field ? { ...request, noWake: true } : request;
+  }
+
+  /** The options of `request` that the server has yet to show that it knows. */
+  #unprovenOptions(request: object): string[] {
+    return this.connection.knowsNewerOptions ? [] : newerOptions(request);
+  }
+
+  async #refuseIfIgnored(options: string[]): Promise<void> {
+    if (isFirstRelease(await this.call(SandboxService.method.getServerInfo, {}))) {
+      const server = `the server at ${this.connection.channel.address}`;
+      throw new ServerOutdatedError(
+        `${server} is older than this SDK, and would ignore ${options.join(" and ")}; upgrade it`,
+      );
+    }
+    this.connection.knowsNewerOptions = true;
   }
 
   async #pauseAfter(error: unknown, retries: Retries): Promise<void> {

@@ -15,6 +15,8 @@ export interface Channel {
 export class Connection {
   /** Until the server has answered once, a failure to connect more likely means a wrong address. */
   answered = false;
+  /** Set once the server has shown that it is later than the first release. */
+  knowsNewerOptions = false;
   /** The sandboxes that `Client.sandbox` made and that have yet to be destroyed: their ids, by uid. */
   readonly openBlocks = new Map<string, string>();
   #closed = false;

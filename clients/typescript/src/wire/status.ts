@@ -36,6 +36,10 @@ export function translate(cause: unknown, address: string): Error {
     const advice = "start sandkeeper-server, or check the address and its TLS";
     return new codes.ConnectionFailedError(`no connection to ${address}; ${advice} (${failure.rawMessage})`, { cause });
   }
+  if (!details.reason && failure.code === Code.Unimplemented) {
+    const message = `the server at ${address} lacks this call; it may be older than this SDK (${failure.rawMessage})`;
+    return new codes.ServerOutdatedError(message, { cause });
+  }
   const kind = BY_REASON.get(details.reason) ?? BY_CODE[failure.code] ?? codes.SandkeeperError;
   return new kind(failure.rawMessage, details);
 }
