@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 
 import sandkeeper
@@ -13,3 +15,8 @@ def client(server):
 def box(client):
     with client.sandbox() as box:
         yield box
+
+
+@pytest.fixture
+def labels():
+    return {"test": uuid.uuid4().hex}

@@ -1,5 +1,4 @@
 import http.client
-import uuid
 from datetime import UTC, datetime, timedelta
 from urllib.parse import urlsplit
 
@@ -7,11 +6,6 @@ import pytest
 
 import sandkeeper
 from sandkeeper import errors
-
-
-@pytest.fixture
-def labels():
-    return {"test": uuid.uuid4().hex}
 
 
 def test_the_block_destroys_its_sandbox_on_an_exception(client, labels):

@@ -6,6 +6,7 @@ import logging
 import math
 import random
 import time
+from asyncio import CancelledError
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
@@ -34,6 +35,8 @@ _ROOM_PATIENCE = 900
 # A unary call shows no progress. But gRPC gives up connecting after 20 s, so a longer attempt had reached the
 # server, and its end is a new outage.
 _SURELY_CONNECTED_SECONDS = 30
+# A call that has passed its deadline must end soon. The server finishes a destroy whose caller has gone.
+_UNDO_SECONDS = 5
 _PASSING = (
     errors.ConnectionFailedError,
     errors.LinkLostError,
@@ -208,6 +211,32 @@ class Connection:
             finally:
                 if not self._closed:
                     self._owed.pop(work, None)
+
+    @asynccontextmanager
+    async def undoing_if_given_up(self, undo: CleanUp) -> AsyncIterator[None]:
+        """Runs `undo` if the block is cancelled, interrupted or out of time, or the client is closed first.
+
+        The server undoes a call whose caller has gone, but not one whose answer was already on its way.
+        """
+
+        async def undo_briefly() -> None:
+            with deadlines.deadline(_UNDO_SECONDS):
+                await undo()
+
+        self._owed[undo_briefly] = None
+        try:
+            yield
+        except (CancelledError, KeyboardInterrupt, SystemExit, errors.DeadlineExceededError) as error:
+            if not self._closed:
+                await self.clean_up(undo_briefly(), error)
+            raise
+        else:
+            if self._closed:  # What the block made is being destroyed, so it must not be handed out.
+                raise errors.SandkeeperError("the client is closed")
+            del self._owed[undo_briefly]
+        finally:
+            if not self._closed:
+                self._owed.pop(undo_briefly, None)
 
     async def close(self) -> None:
         """Other tasks may still be inside their blocks, as after an error in one task of a `gather`."""

@@ -118,14 +118,24 @@ class AsyncClient:
         wait: bool = True,
         **options: Unpack[SandboxOptions],
     ) -> AsyncSandbox:
-        """Creates a sandbox that lasts until it is destroyed. The same id and options find it again."""
+        """Creates a sandbox that lasts until it is destroyed. The same id and options find it again.
+
+        If the call is given up, the sandbox is destroyed, unless there is a `sandbox_id` to find it by.
+        """
         request = pb.CreateSandboxRequest(
             sandbox_id=sandbox_id or new_id(),
             spec=sandbox_spec(options),
             labels=text_map("labels", labels),
             no_wait=not wait,
         )
-        response = await self._connection.call(self._connection.sandboxes.CreateSandbox, request)
+
+        async def undo() -> None:
+            if not sandbox_id:  # An id that the caller chose may name somebody else's sandbox.
+                destroy = pb.DestroySandboxRequest(sandbox_id=request.sandbox_id)
+                await self._connection.call_once(self._connection.sandboxes.DestroySandbox, destroy)
+
+        async with self._connection.undoing_if_given_up(undo):
+            response = await self._connection.call(self._connection.sandboxes.CreateSandbox, request)
         return AsyncSandbox(self._connection, response.sandbox)
 
     @asynccontextmanager

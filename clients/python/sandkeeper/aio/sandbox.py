@@ -1,5 +1,6 @@
 """The handle on one sandbox."""
 
+import hashlib
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Unpack
@@ -21,6 +22,8 @@ from sandkeeper.records import Health, LogEntry, SandboxInfo, Snapshot, Usage
 from sandkeeper.v1 import sandbox_pb2
 from sandkeeper.v1 import sandbox_service_pb2 as pb
 from sandkeeper.v1 import session_service_pb2 as session_pb
+
+_MAX_FORKS = 256
 
 
 class AsyncSandbox(AsyncCommandRunner, AsyncCodeRunner):
@@ -90,14 +93,21 @@ class AsyncSandbox(AsyncCommandRunner, AsyncCodeRunner):
     ) -> list["AsyncSandbox"]:
         """Running copies, with this sandbox's spec, secrets, files, shell state and services: all or none.
 
-        They last until they are destroyed. The same `fork_id` finds them again.
+        They last until they are destroyed. The same `fork_id` finds them again. If the call is given up,
+        they are destroyed, unless there is a `fork_id` to find them by.
         """
         if isinstance(count, bool) or not isinstance(count, int) or count < 1:
             raise ValueError(f"count must be a whole number from 1, not {count!r}")
         request = pb.ForkSandboxRequest(
             sandbox_id=self.id, count=count, labels=text_map("labels", labels), fork_id=fork_id or new_id()
         )
-        response = await self._connection.call(self._rpc.ForkSandbox, request)
+
+        async def undo() -> None:
+            if not fork_id:  # An id that the caller chose may name somebody else's copies.
+                await self._destroy_copies(request)
+
+        async with self._connection.undoing_if_given_up(undo):
+            response = await self._connection.call(self._rpc.ForkSandbox, request)
         return [AsyncSandbox(self._connection, record) for record in response.sandboxes]
 
     async def restore(self, snapshot_id: str | Snapshot) -> SandboxInfo:
@@ -200,6 +210,16 @@ class AsyncSandbox(AsyncCommandRunner, AsyncCodeRunner):
         request = session_pb.ListCommandsRequest(sandbox_id=self.id, session_id=session_id or "")
         pages = self._connection.pages(self._connection.sessions.ListCommands, request)
         return [AsyncCommand(self._target, command) async for page in pages for command in page.commands]
+
+    async def _destroy_copies(self, fork: pb.ForkSandboxRequest) -> None:
+        """Works out the copies' ids from the fork's, as docs/forks.md says."""
+        digest = hashlib.sha256(f'["{fork.fork_id}"]'.encode()).hexdigest()[:20]
+        requests = [
+            pb.DestroySandboxRequest(sandbox_id=f"fork-{digest}-{number}")
+            for number in range(min(fork.count, _MAX_FORKS))
+        ]
+        destroys = [self._connection.call_once(self._rpc.DestroySandbox, request) for request in requests]
+        await self._connection.transport.together(destroys)
 
     def _observe(self, record: sandbox_pb2.Sandbox) -> SandboxInfo:
         self._target.observe(record)
