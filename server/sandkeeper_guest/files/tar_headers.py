@@ -28,7 +28,11 @@ class BoundedEntry(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         if self.size < 0 or (self.type in _HEADER_EXTENSIONS and self.size > _MAX_HEADER_BYTES):
             raise tarfile.ReadError(f"a header of {self.size} bytes at byte {archive.offset}")
-        entry: tarfile.TarInfo = super()._proc_member(archive)  # type: ignore[misc]
+        try:
+            entry: tarfile.TarInfo = super()._proc_member(archive)  # type: ignore[misc]
+        except tarfile.HeaderError as error:
+            # Some releases raise it for a negative size in an extension, and then take that for the end.
+            raise tarfile.ReadError(f"{error} at byte {self.offset}") from None
         if not _fits(entry, archive.offset - entry.offset_data):
             raise tarfile.ReadError(f"an entry of impossible size at byte {entry.offset}")
         return entry

@@ -93,6 +93,12 @@ def test_headers_that_would_cost_without_bound_are_refused(tmp_path, name):
         unpack(file, tmp_path)
 
 
+@pytest.mark.parametrize("damaged", [b"x" * 512, b"x" * 100], ids=["garbled", "cut short"])
+def test_a_damaged_header_is_not_taken_for_the_end(tmp_path, damaged):
+    with pytest.raises(InvalidArchiveError, match=r"malformed.*at byte 512"):
+        unpack(io.BytesIO(tarfile.TarInfo("first").tobuf() + damaged), tmp_path)
+
+
 def test_set_id_bits_and_devices_are_dropped(tmp_path):
     unpack(archive(("tool", tarfile.REGTYPE, ""), ("disk", tarfile.BLKTYPE, "")), tmp_path)
     assert describe(tmp_path) == {"tool": (b"evil", 0o700, 1)}

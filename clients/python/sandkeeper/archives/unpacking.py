@@ -55,6 +55,14 @@ def read_members(archive: IO[bytes], take: Callable[[tarfile.TarFile, tarfile.Ta
 class _Member(tarfile.TarInfo):
     """`tarfile` reads a header of any length into memory, and can take quadratic time to parse it."""
 
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> "_Member":
+        """`tarfile` takes a damaged header for the end, and in some releases a negative size too."""
+        try:
+            return super().fromtarfile(tar)
+        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(f"{error} at byte {tar.offset}") from None
+
     def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
         if self.type == tarfile.XGLTYPE:
             raise tarfile.ReadError("it has a global header")
