@@ -40,6 +40,8 @@ def trial_failure(
         commands.remove(scratch.parent), capture_output=True, text=True, timeout=TRIAL_SECONDS, check=False
     )
     if removal.returncode:
+        # A sandbox's top directory is read-only, which stops `rm` for anyone but root.
+        subprocess.run(["chmod", "-R", "u+rwX", "--", scratch.parent], capture_output=True, check=False)
         subprocess.run(["rm", "-rf", "--", scratch.parent], capture_output=True, check=False)
         return failed or f"cannot remove a sandbox's files: {removal.stderr.strip()}"
     return failed

@@ -8,6 +8,8 @@ from sandkeeper_server.clock import Clock
 from sandkeeper_server.errors import StartupError
 from sandkeeper_server.providers.contract import ProviderContext
 from sandkeeper_server.providers.local import diagnosis, plugin
+from tests.conftest import scratch_directory
+from tests.integration.local.conftest import server_run_by
 
 
 def open_provider(tmp_path, **settings):
@@ -51,6 +53,19 @@ def test_a_failing_trial_is_quoted_and_leaves_nothing(tmp_path):
         open_provider(tmp_path, local_bubblewrap=fake_bubblewrap(tmp_path, script))
 
     assert not list((tmp_path / "data/local/trash").iterdir())
+
+
+@pytest.mark.slow
+def test_an_ordinary_users_failing_trial_leaves_nothing():
+    script = '[ "$1" = --version ] && echo bubblewrap 0.9.0 || { echo no namespaces today; exit 1; }'
+
+    with scratch_directory() as directory:
+        broken = fake_bubblewrap(directory, script)
+        with server_run_by("ordinary-bubblewrap", directory, local_bubblewrap=broken) as server:
+            ended = server.run("--default-provider=local")
+
+        assert "no namespaces today" in ended.stderr
+        assert not list((server.data_dir / "local/trash").iterdir())
 
 
 async def test_a_bubblewrap_without_overlays_still_gives_a_provider(tmp_path):
