@@ -239,7 +239,7 @@ async def test_a_launcher_that_hangs_is_replaced(driver, monkeypatch):
 async def test_a_launcher_that_does_not_start_in_time_is_tried_again(driver, monkeypatch):
     driver.provider.host.launcher.close()
     with monkeypatch.context() as patch:
-        patch.setattr(forks, "_PATIENCE", 0)
+        patch.setattr(forks, "_PATIENCE", 1e-6)
         with pytest.raises(OSError, match="did not start within") as failure:
             driver.provider.host.launcher._start_launcher()
     assert failure.value.errno == errno.EAGAIN

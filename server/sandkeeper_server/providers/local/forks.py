@@ -191,7 +191,7 @@ class Forks:
                 if not (greeting := ours.recv(64)):
                     said = os.pread(errors.fileno(), 4000, 0).decode(errors="replace").strip()
                     raise OSError(errno.EIO, f"the launcher did not start: {said}")
-            except subprocess.TimeoutExpired:
+            except (subprocess.TimeoutExpired, TimeoutError):
                 ours.close()
                 raise OSError(errno.EAGAIN, f"the launcher did not start within {_PATIENCE} s") from None
             except BaseException:
