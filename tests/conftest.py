@@ -13,7 +13,12 @@ import pytest
 from tests.cluster import running_cluster
 from tests.harness.server import Backend, Server
 
-pytest_plugins = ["tests.harness.postgres", "tests.harness.registry", "tests.harness.scheduling"]
+pytest_plugins = [
+    "tests.harness.needs",
+    "tests.harness.postgres",
+    "tests.harness.registry",
+    "tests.harness.scheduling",
+]
 
 PROVIDERS = ("local", "local_image", "docker", "modal", "kubernetes")
 """Each has a backend in `tests/harness`. What follows an underscore is a variant of that provider."""

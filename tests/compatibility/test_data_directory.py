@@ -33,7 +33,7 @@ def saved_since(first, users=("root", "ordinary")):
         )
         for directory in sorted(FIXTURES.iterdir(), reverse=True)
         for user, database in (("root", "sqlite"), ("root", "postgres"), ("ordinary", "sqlite"))
-        if int(directory.name) >= first and user in users and user in USERS
+        if int(directory.name) >= first and user in users
         if database == "sqlite" or (directory / saved_postgres.DUMP).exists()
     ]
 
@@ -52,6 +52,8 @@ def internet():
 def restored(request, internet):
     """One runs at a time, since copies of one data directory would remove each other's sandboxes."""
     saved, user, database = request.param
+    if user not in USERS:
+        pytest.skip("what root's server saved needs root")
     facts = json.loads((saved / f"{user}.json").read_text())
     if "image" in facts and os.geteuid() != 0:
         pytest.skip("its images belong to the user who saved them, whom only root can become")

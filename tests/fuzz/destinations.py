@@ -1,6 +1,7 @@
 """A directory to unpack into, with neighbours that must stay as they are."""
 
 import os
+import subprocess
 import tempfile
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -32,6 +33,8 @@ def destination():
         # Some unpackers leave their descriptors to the end of their process.
         for leaked in _open_descriptors() - descriptors:
             os.close(leaked)
+        if os.geteuid() != 0:  # An archive's modes hold for anyone else.
+            subprocess.run(["chmod", "-R", "u+rwX", top], check=True)
         with chdir("/"):
             trees.remove(str(top), recursive=True)
 

@@ -55,13 +55,8 @@ def create(server):
 
 
 @pytest.fixture
-def small_box(create):
-    try:
-        return create(memory_bytes=32 * MIB)
-    except grpc.RpcError as error:
-        if failure_of(error).reason == "SPEC_UNSUPPORTED":
-            pytest.skip("this host cannot limit memory")
-        raise
+def small_box(create, memory_limit):
+    return create(memory_bytes=32 * MIB)
 
 
 def test_input_that_nobody_reads_fits_the_least_memory_limit(small_box):

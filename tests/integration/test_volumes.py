@@ -8,6 +8,7 @@ import pytest
 
 import sandkeeper
 from sandkeeper import Mount, errors
+from tests.harness.needs import require_users
 from tests.harness.waiting import wait_for
 from tests.integration.cli.conftest import cli as cli
 
@@ -24,6 +25,7 @@ def client(server):
 
 @pytest.mark.parametrize("provider", ["local", "docker"])
 def test_forks_and_restores_keep_the_volume_as_it_is_now(server_of, provider):
+    require_users(server_of(provider))
     with connect(server_of(provider)) as client:
         volume = client.volumes.create(provider=provider, labels={"test": "forks"})
         assert client.volumes.list(labels={"test": "forks"}) == [volume]

@@ -11,6 +11,7 @@ from sandkeeper import errors
 from sandkeeper.v1 import session_service_pb2 as pb
 from sandkeeper_guest.protocol import limits
 from tests.harness.docker_backend import GVISOR
+from tests.harness.needs import needs_memory_limit, needs_users, strongest_user_of
 from tests.harness.waiting import PATIENCE, wait_for
 
 
@@ -68,6 +69,7 @@ def test_cells_run_under_gvisor(backend_of, start_server):
         assert value(session, "1") == "1"
 
 
+@needs_users
 def test_cells_need_no_bash(box):
     box.exec(["rm", "-f", "/bin/bash", "/usr/bin/bash"], user="root").check()
     assert shown(box.run_code("!echo a\n1")) == [("stdout", "a\n"), ("value", "1")]
@@ -174,6 +176,7 @@ def test_a_fork_says_that_it_lacks_its_sources_variables(box):
     assert value(box, "x") == "1"
 
 
+@needs_memory_limit
 def test_running_out_of_memory_is_named(client):
     with client.sandbox(memory_bytes="128MiB") as box:
         result = box.run_code("kept = []\nwhile True: kept.append(b'x' * 10**7)", timeout=PATIENCE)
@@ -229,6 +232,7 @@ def test_multiprocessing_finds_a_cells_functions(session):
     assert shown(result) == [("stdout", "3\n"), ("value", "[9]")]
 
 
+@needs_users
 def test_the_interpreter_is_the_sessions_python_with_its_directory_and_variables(shared_box):
     with shared_box.session(user="nobody") as session, shared_box.session() as other:
         made = "cd $(mktemp -d) && python3 -m venv --without-pip v && . v/bin/activate; export A=b; pwd"
@@ -264,23 +268,25 @@ import tiny; tiny.ANSWER"""
     assert value(box, "import tiny; tiny.__file__").startswith("'/workspace/v/")
 
 
-def test_secrets_are_brought_up_to_date_and_stay_out_of_the_files(client):
+def test_secrets_are_brought_up_to_date_and_stay_out_of_the_files(server, client):
     with client.sandbox(secret_env={"OLD": 'old"secret'}) as box:
         assert box.run_code("import os; print(os.environ['OLD'])").stdout == 'old"secret\n'
         box.update(secret_env={"NEW": "new-secret"})
         assert value(box, "os.getenv('OLD'), os.getenv('NEW')") == "(None, 'new-secret')"
         box.stop()
-        assert box.exec(["grep", "-rlE", "(old|new).secret", "/var/lib/sandkeeper"], user="root").stdout == ""
+        search = ["grep", "-rlE", "(old|new).secret", "/var/lib/sandkeeper"]
+        assert box.exec(search, user=strongest_user_of(server)).stdout == ""
 
 
-def test_a_secret_that_is_printed_in_pieces_stays_out_of_the_files(client):
+def test_a_secret_that_is_printed_in_pieces_stays_out_of_the_files(server, client):
     with client.sandbox(secret_env={"KEY": "first-half/second-half"}) as box:
         box.run_code("import os, time; a, b = os.environ['KEY'].split('/')").check()
         for stream in (1, 2):
             code = f"os.write({stream}, a.encode()); time.sleep(0.05); os.write({stream}, f'/{{b}}'.encode())"
             box.run_code(code).check()
         box.stop()
-        assert box.exec(["grep", "-rl", "second-hal[f]", "/var/lib/sandkeeper"], user="root").stdout == ""
+        search = ["grep", "-rl", "second-hal[f]", "/var/lib/sandkeeper"]
+        assert box.exec(search, user=strongest_user_of(server)).stdout == ""
 
 
 def test_a_repeated_cell_runs_once_and_after_a_stop_has_the_end_of_its_output(box):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.harness.commands import begin_exec, call, follow, start, stream_exec
+from tests.harness.needs import needs_users
 
 PLANT = r"""
 mkdir -p ~/.local/bin
@@ -35,6 +36,7 @@ def test_no_entry_of_a_clean_path_is_writable(box, one_id_box):
         assert each.output(writable, clean_env=True) == ""
 
 
+@needs_users
 def test_a_system_directory_that_the_user_can_change_is_left_out_for_every_user(box):
     def path(**fields):
         return box.output("echo -n $PATH", clean_env=True, **fields).split(":")
@@ -46,6 +48,7 @@ def test_a_system_directory_that_the_user_can_change_is_left_out_for_every_user(
     assert path(env={"PATH": "/usr/local/bin:/bin"}) == ["/usr/local/bin", "/bin"]
 
 
+@needs_users
 @pytest.mark.parametrize("grant", ["chown agent", "chmod g+w /usr/local/bin; chgrp staff"])
 def test_a_directory_that_only_a_third_user_can_write_is_left_out(box, grant):
     box.output(f"useradd -G staff agent; {grant} /usr/local/bin", user="root")

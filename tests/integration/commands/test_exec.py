@@ -1,7 +1,6 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
 from sandkeeper.v1 import command_pb2
@@ -18,7 +17,7 @@ from tests.harness.commands import (
     start,
     wait_for_file,
 )
-from tests.harness.server import fails_with, failure_of
+from tests.harness.server import fails_with
 from tests.harness.waiting import wait_for
 from tests.integration.local.conftest import capabilities_of
 
@@ -26,13 +25,8 @@ BLOCK = "mkfifo gate; touch blocked; read x <gate"
 
 
 @pytest.fixture
-def small_box(server):
-    try:
-        box = server.create(resources={"memory_bytes": 64 << 20})
-    except grpc.RpcError as error:
-        if failure_of(error).reason != "SPEC_UNSUPPORTED":
-            raise
-        pytest.skip(error.details())
+def small_box(server, memory_limit):
+    box = server.create(resources={"memory_bytes": 64 << 20})
     yield box
     box.destroy()
 

@@ -9,6 +9,7 @@ from sandkeeper.v1 import sandbox_pb2
 from sandkeeper.v1 import sandbox_service_pb2 as pb
 from sandkeeper_guest.protocol import limits
 from tests.harness.commands import call, command_ids, follow, outcome, record, result_of, start
+from tests.harness.needs import needs_users, strongest_user_of
 from tests.harness.server import fails_with
 from tests.harness.waiting import PATIENCE, wait_for
 
@@ -131,7 +132,8 @@ def test_a_service_gets_the_current_secrets_and_stores_none(server):
     box = server.create(secret_env={"TOKEN": "first-secret"})
     box.output("export COPY=$TOKEN")
     service = start(box, 'echo "$TOKEN."; sleep 99', service=True)
-    assert box.exec(argv=["grep", "-r", "first-secret", "/var/lib/sandkeeper"], user="root").stdout.text == ""
+    search = ["grep", "-r", "first-secret", "/var/lib/sandkeeper"]
+    assert box.exec(argv=search, user=strongest_user_of(server)).stdout.text == ""
     box.call("UpdateSandbox", secret_env={"TOKEN": "second-secret"})
     box.call("StopSandbox")
     follow(box, service).until(b"second-secret.")
@@ -158,14 +160,19 @@ def test_bad_services_are_refused_and_leave_nothing(box):
         assert failure.metadata["field"] == field
     with fails_with("LIMIT_EXCEEDED"):
         start(box, "true", service=True, stdin=bytes(limits.MAX_SERVICE_BYTES))
-    with fails_with("USER_NOT_FOUND"):
-        start(box, "true", service=True, user="nobody-here")
     assert command_ids(box) == []
     services = [start(box, argv=["true"], service=True) for _ in range(limits.MAX_SERVICES)]
     with fails_with("TOO_MANY_SERVICES"):
         start(box, argv=["true"], service=True)
     call(box, "KillCommand", command_id=services[0])
     assert outcome(result_of(box, start(box, argv=["true"], service=True))) == "EXITED"
+
+
+@needs_users
+def test_a_service_of_an_unknown_user_is_refused_and_leaves_nothing(box):
+    with fails_with("USER_NOT_FOUND"):
+        start(box, "true", service=True, user="nobody-here")
+    assert command_ids(box) == []
 
 
 def test_waiting_for_a_port_ends_with_the_command_and_quotes_the_end_of_its_output(any_box):

@@ -7,6 +7,7 @@ from sandkeeper.v1 import file_service_pb2
 from tests.conftest import PROVIDERS
 from tests.harness.commands import call, follow, outcome, processes, result_of, start, wait_for_file
 from tests.harness.docker_backend import BUSYBOX, GVISOR
+from tests.harness.needs import require_users
 from tests.harness.server import fails_with
 from tests.harness.waiting import PATIENCE, wait_for
 
@@ -15,6 +16,7 @@ PROMPT = b"ready> "
 
 def create(server, **spec):
     """Its default user is not root, and has /workspace."""
+    require_users(server)
     place = server.backend.spec
     user = "daemon" if place.get("provider") == "modal" else "app" if place else ""
     return server.create(**{"user": user, "sudo": True} | spec)

@@ -2,6 +2,7 @@ import pytest
 
 from sandkeeper.v1 import file_service_pb2 as pb
 from tests.harness.files import Files
+from tests.harness.needs import needs_memory_limit
 from tests.harness.server import fails_with
 
 KINDS = {
@@ -64,6 +65,7 @@ def test_a_watch_ends_with_its_directory_or_a_stop(box, files, watch):
         list(lasting)
 
 
+@needs_memory_limit
 def test_watches_are_limited_and_do_not_keep_a_sandbox_awake(server):
     box = server.create(resources={"memory_bytes": 32 << 20})
     try:

@@ -13,6 +13,7 @@ import sandkeeper
 from tests.harness.builds import write_context
 from tests.harness.files import entry, tar
 from tests.harness.internet import TOKEN
+from tests.harness.needs import needs_curl
 
 GIT = "git -c user.name=test -c user.email=test@example.com"
 NODE = """
@@ -228,6 +229,7 @@ with client.messages.stream(model="m", max_tokens=9, messages=[{"role": "user", 
     assert internet.seen[-1].headers.getall("X-Api-Key") == [TOKEN]
 
 
+@needs_curl
 def test_root_sudo_a_clean_environment_and_cells_trust_the_authority(agent):
     assert output(agent, "curl -fsS $URL/hello", clean_env=True) == "hello\n"
     cell = "import os, urllib.request; print(urllib.request.urlopen(os.environ['URL'] + '/hello').status)"
@@ -239,6 +241,7 @@ def test_root_sudo_a_clean_environment_and_cells_trust_the_authority(agent):
         assert output(agent, "curl -fsS $URL/hello") == "hello\n"
 
 
+@needs_curl
 def test_a_bundle_that_the_spec_names_is_added_to(client, credentialed, internet):
     own = {"CURL_CA_BUNDLE": "/workspace/own.pem"}
     with client.sandbox(**credentialed | {"env": credentialed["env"] | own}) as box:
@@ -249,6 +252,7 @@ def test_a_bundle_that_the_spec_names_is_added_to(client, credentialed, internet
         assert output(box, "echo $CURL_CA_BUNDLE") == "/workspace/own.pem\n"
 
 
+@needs_curl
 @pytest.mark.slow
 @pytest.mark.parametrize("provider", ["local_image", "docker"])
 def test_an_image_with_no_bundle_trusts_the_authority_and_the_public_ones(

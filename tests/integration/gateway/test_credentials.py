@@ -10,6 +10,7 @@ from sandkeeper import Credential, errors
 from sandkeeper.cli.app import app
 from tests.harness.collector import Collector
 from tests.harness.internet import ADDRESS, AUTHORIZATION, TOKEN
+from tests.harness.needs import needs_curl
 from tests.harness.waiting import PATIENCE, wait_for
 
 # Sends each argument over one TLS connection, and prints each answer's status. A dash waits for a line.
@@ -47,6 +48,7 @@ def refusals(client, box):
     return {event.reason for event in client.events(sandbox_id=box.id, event_types=["egress.refused"])}
 
 
+@needs_curl
 @pytest.mark.parametrize("way", ["", "--http2", "--tls-max 1.2", '--proxy "${all_proxy/http/socks5h}"'])
 def test_the_header_takes_the_place_of_the_sandboxs_own_on_each_request_of_a_connection(agent, internet, way):
     own = "-H 'authorization: one' -H 'AUTHORIZATION: two' -H 'Connection: authorization'"
@@ -54,6 +56,7 @@ def test_the_header_takes_the_place_of_the_sandboxs_own_on_each_request_of_a_con
     assert internet.seen[-1].client_port == internet.seen[-2].client_port
 
 
+@needs_curl
 @pytest.mark.parametrize("framing", ["", "-H 'Transfer-Encoding: chunked'"])
 def test_large_bodies_pass_both_ways(agent, internet, framing):
     (internet.root / "large").write_bytes(bytes(range(256)) * (1 << 17))
@@ -63,6 +66,7 @@ def test_large_bodies_pass_both_ways(agent, internet, framing):
     assert output(agent, "stat -c %s large") == f"{32 << 20}\n"
 
 
+@needs_curl
 def test_events_arrive_as_they_are_sent_and_stop_when_the_client_leaves(agent, internet):
     script = "curl -fsSN $URL/events | { read -r line; echo $line; curl -fsS $URL/release; cat; }"
     assert output(agent, script) == "data: first\ndata: second\n"
@@ -70,6 +74,7 @@ def test_events_arrive_as_they_are_sent_and_stop_when_the_client_leaves(agent, i
     assert internet.stream_ended.wait(PATIENCE)
 
 
+@needs_curl
 def test_no_other_host_port_or_scheme_gets_the_header(agent, client, internet):
     agent.files.write("real.pem", internet.ca_file.read_bytes())
     both = "cat real.pem $SSL_CERT_FILE >both.pem"
@@ -109,6 +114,7 @@ def test_a_request_that_could_lead_elsewhere_never_reaches_the_host(agent, clien
     assert refusals(client, agent) >= {"wrong_host", "malformed", "method_not_allowed"}
 
 
+@needs_curl
 def test_a_connection_ends_after_a_body_that_the_host_may_not_have_read(agent, internet):
     for request, is_kept in {
         "-X POST $URL/digest": True,
@@ -119,10 +125,12 @@ def test_a_connection_ends_after_a_body_that_the_host_may_not_have_read(agent, i
         assert (internet.seen[-1].client_port == internet.seen[-2].client_port) == is_kept, request
 
 
+@needs_curl
 def test_a_client_can_retry_when_the_host_closes_a_kept_connection(agent):
     assert output(agent, "curl -fsS $URL/hello $URL/fresh") == "hello\nfresh\n"
 
 
+@needs_curl
 def test_a_request_that_leaves_tls_to_the_proxy_gets_the_header_only_at_its_verified_host(agent, internet):
     def ask(host):
         request = f"-H 'Host: {internet.host}' --request-target https://{host}/hello"
@@ -147,6 +155,7 @@ print(proxy.makefile().read(), end="")
     assert output(agent, ["python3", "-c", script]).endswith("\n\nhello\n")
 
 
+@needs_curl
 def test_a_url_that_is_not_encoded_is_refused_with_the_cause(agent):
     assert "percent-encode" in output(agent, "curl -sS --request-target '/hello?q=é' $URL")
 
@@ -163,6 +172,7 @@ def test_a_request_is_written_afresh_with_the_dialled_host(agent, internet):
         assert not {"X-Forwarded-Host", "Upgrade"} & seen.headers.keys()
 
 
+@needs_curl
 def test_the_hosts_certificate_must_be_for_the_dialled_name(client, internet):
     hosts = f"impostor.test:{internet.port}", f"{ADDRESS}:{internet.port}"
     with client.sandbox(network="public", credentials=[Credential.bearer(h, TOKEN) for h in hosts]) as box:
@@ -175,6 +185,7 @@ def test_the_hosts_certificate_must_be_for_the_dialled_name(client, internet):
         assert output(box, f"curl -sS https://{hosts[1]}/hello") == "hello\n"
 
 
+@needs_curl
 def test_credentials_are_added_replaced_and_removed_while_the_sandbox_runs(client, credentialed, internet):
     with client.sandbox(**credentialed | {"credentials": None}) as box:
         output(box, "kept=yes")
@@ -198,6 +209,7 @@ def test_credentials_are_added_replaced_and_removed_while_the_sandbox_runs(clien
         assert output(box, "echo $A$SSL_CERT_FILE; curl -sS --cacert real.pem $URL/hello") == "b\nwho?\n"
 
 
+@needs_curl
 def test_a_wake_and_a_restore_keep_the_authority_and_a_fork_has_its_own(client, credentialed):
     with client.sandbox(**credentialed) as box:
         first, snapshot = authority_key(box), box.create_snapshot()
@@ -217,6 +229,7 @@ def collector():
         yield collector
 
 
+@needs_curl
 @pytest.mark.slow
 def test_the_value_is_nowhere_but_in_the_request_and_outlasts_the_server_and_its_key(
     collector, start_server, egress_settings, credentialed, internet
@@ -243,6 +256,7 @@ def test_the_value_is_nowhere_but_in_the_request_and_outlasts_the_server_and_its
     assert not [path for path in stored if TOKEN.encode() in path.read_bytes()]
 
 
+@needs_curl
 async def test_a_retried_create_must_have_the_same_values(connected_server, credentialed, internet):
     async with sandkeeper.AsyncClient(connected_server.address, api_key="", ca_file="") as client:
         box = await client.create_sandbox("retried", **credentialed)
@@ -290,6 +304,7 @@ def test_a_missing_token_or_an_ambiguous_login_is_refused_before_it_is_encoded()
     assert Credential.basic("api.test", "key\n", "").value == "Basic a2V5Og=="
 
 
+@needs_curl
 def test_the_command_line_reads_values_from_its_environment(connected_server, internet, capfd):
     def cli(*arguments, code=0):
         env = {"SANDKEEPER_ADDRESS": connected_server.address, "TOKEN": f"{TOKEN}\r\n", "UNSET": None}

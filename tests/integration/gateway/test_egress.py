@@ -14,6 +14,7 @@ from sandkeeper.v1 import sandbox_pb2
 from sandkeeper_server.admin.certificate import make_certificate
 from tests.conftest import scratch_directory
 from tests.harness.files import Files, entry, tar
+from tests.harness.needs import needs_curl, needs_program
 from tests.harness.server import Server, fails_with
 from tests.harness.site import Site
 
@@ -62,6 +63,7 @@ def change_network(box, network):
     box.call("UpdateSandbox", network=network, update_mask={"paths": ["network"]})
 
 
+@needs_curl
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_curl_sends_and_receives_large_bodies(proxying, site, way):
     box = proxying.create(network=PUBLIC)
@@ -82,6 +84,7 @@ def test_git_clones_with_no_configuration(proxying, site):
     assert box.output(f"git clone -q {site.url}/repo/.git clone && cat clone/file") == "text\n"
 
 
+@needs_program("pip3")
 def test_pip_installs_with_no_configuration(proxying, site):
     (site.root / "tiny").mkdir()
     with zipfile.ZipFile(site.root / "tiny/tiny-1-py3-none-any.whl", "w") as wheel:
@@ -94,6 +97,7 @@ def test_pip_installs_with_no_configuration(proxying, site):
     assert box.output(f"python3 -m pip install {options} tiny && python3 -m tiny") == "installed\n"
 
 
+@needs_curl
 def test_tls_runs_from_end_to_end(proxying, secure_site):
     box = proxying.create(network=allowlist(HOST))
     assert box.exec(f"curl -fsS {secure_site.url}/hello").result.exit_code == CURL_UNTRUSTED_CERTIFICATE
@@ -132,6 +136,7 @@ def test_httpx_takes_the_proxy_variables_without_its_socks_extra(proxying, monke
         assert client.trust_env
 
 
+@needs_curl
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_loopback_is_refused_by_default_and_logged_with_its_name(server, tmp_path, way):
     box = server.create(network=PUBLIC)
@@ -153,6 +158,7 @@ def test_a_docker_container_has_the_proxy_too(server_of):
     box.destroy()
 
 
+@needs_curl
 def test_an_allowlist_goes_by_name_and_says_so(proxying, tmp_path):
     box = proxying.create(network=allowlist(" LocalHost. "))
     with Site("127.0.0.1", tmp_path) as site:
@@ -169,6 +175,7 @@ def test_a_url_in_an_allowlist_is_refused(proxying):
     assert "no scheme" in failure.message
 
 
+@needs_curl
 def test_a_closed_port_is_a_502(proxying):
     box = proxying.create(network=PUBLIC)
     with socket.socket() as bound:
@@ -177,6 +184,7 @@ def test_a_closed_port_is_a_502(proxying):
     assert answer.endswith("connection refused\n502")
 
 
+@needs_curl
 def test_the_policy_changes_on_a_running_sandbox(proxying, site):
     box = proxying.create()
     for network, reachable in [
@@ -191,6 +199,7 @@ def test_the_policy_changes_on_a_running_sandbox(proxying, site):
         assert (box.exec(f"curl -f {site.url}/hello").result.exit_code == 0) is reachable, network
 
 
+@needs_curl
 def test_a_change_of_policy_closes_open_connections(proxying):
     box = proxying.create(network=PUBLIC)
     with socket.create_server((HOST, 0)) as listener:
@@ -203,6 +212,7 @@ def test_a_change_of_policy_closes_open_connections(proxying):
             assert connection.recv(1) == b""
 
 
+@needs_curl
 def test_more_connections_than_the_limit_take_turns(proxying, site):
     box = proxying.create(network=PUBLIC)
     answers = box.output(
@@ -211,6 +221,7 @@ def test_more_connections_than_the_limit_take_turns(proxying, site):
     assert answers.count("hello") == 600
 
 
+@needs_curl
 def test_the_network_is_back_after_a_wake_and_after_a_server_restart(proxying, site):
     box = proxying.create(network=PUBLIC)
     box.call("StopSandbox")

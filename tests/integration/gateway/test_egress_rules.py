@@ -10,6 +10,7 @@ import sandkeeper
 from sandkeeper.v1 import sandbox_pb2
 from sandkeeper_server.lifecycle.rules.contacts import MAX_CONTACTS
 from tests.harness.internet import ADDRESS, TOKEN
+from tests.harness.needs import needs_curl
 from tests.harness.server import fails_with
 
 
@@ -25,6 +26,7 @@ def contacts(client, box):
     return [(e.event_type.removeprefix("egress."), e.data.host, e.data.port, e.reason) for e in events]
 
 
+@needs_curl
 def test_ports_and_ranges_are_enforced_and_each_outcome_is_journaled_once(client, internet):
     port = internet.plain_port
     with socket.socket() as closed, socket.socket() as private, socket.socket() as outside:
@@ -54,6 +56,7 @@ def test_ports_and_ranges_are_enforced_and_each_outcome_is_journaled_once(client
     ]
 
 
+@needs_curl
 @pytest.mark.slow
 def test_a_flood_of_refusals_ends_with_an_event_that_says_so_and_hides_no_connection(client, internet):
     with client.sandbox(allowed_hosts=["api.test"]) as box:
@@ -63,6 +66,7 @@ def test_a_flood_of_refusals_ends_with_an_event_that_says_so_and_hides_no_connec
     assert reasons == ["not_allowed"] * MAX_CONTACTS + ["limit_reached", ""]
 
 
+@needs_curl
 @pytest.mark.parametrize("scheme", ["http", pytest.param("https", marks=pytest.mark.slow)])
 def test_everything_goes_through_the_companys_proxy(
     start_server, egress_settings, credentialed, internet, scheme
@@ -94,6 +98,7 @@ def test_everything_goes_through_the_companys_proxy(
         assert "p@ss" not in repr(box.logs()) + server.log()
 
 
+@needs_curl
 @pytest.mark.slow
 def test_a_private_server_keeps_the_proxys_password_out_of_its_arguments(internet):
     proxy = f"http://me:{TOKEN}@127.0.0.1:{internet.proxy_port}"

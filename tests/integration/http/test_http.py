@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.harness import typescript
+from tests.harness.needs import needs_curl
 from tests.harness.programs import run
 from tests.harness.server import clean_environment
 from tests.harness.waiting import PATIENCE, wait_for
@@ -55,6 +56,7 @@ def sent(server, head, body=b""):
         yield connection
 
 
+@needs_curl
 def test_every_command_shows_what_the_page_says(server):
     page = (HERE.parents[2] / "docs/http.md").read_text().replace("127.0.0.1:50053", server.http_address)
     recipes = re.findall(r"^((?:curl|echo) (?:.*\\\n)*.*)\n# shows: (.*)", page, re.MULTILINE)
@@ -63,6 +65,7 @@ def test_every_command_shows_what_the_page_says(server):
         assert shown in output_of(command, no_proxy="*"), command
 
 
+@needs_curl
 @pytest.mark.parametrize("listen", ["127.0.0.1:0", "unix:{}/http.sock"])
 def test_the_printed_call_works_with_tls_and_a_key_and_is_limited_and_traced(make_server, listen):
     server = make_server(key_rate_limit=0.001, key_rate_burst=1)

@@ -8,6 +8,7 @@ import pytest
 from sandkeeper.v1 import server_info_pb2
 from tests.conftest import scratch_directory
 from tests.harness import ordinary_user
+from tests.harness.needs import strongest_user_of
 from tests.harness.server import Server
 
 # A run that is not root has only its own user to test with.
@@ -70,8 +71,7 @@ def host_server(user):
 
 @pytest.fixture(scope="session")
 def strongest_user(host_server):
-    """Root where there is one, and otherwise the only user."""
-    return "root" if capabilities_of(host_server).users else ""
+    return strongest_user_of(host_server)
 
 
 @pytest.fixture

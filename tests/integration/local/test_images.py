@@ -1,5 +1,6 @@
 """Local sandboxes from images, at each level of host."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -10,12 +11,18 @@ import pytest
 from sandkeeper.v1 import sandbox_service_pb2
 from tests.conftest import scratch_directory
 from tests.harness import docker_images, layers, ordinary_user, shell_cases
+from tests.harness.needs import needs_program
 from tests.harness.server import Backend, clean_environment, fails_with
 from tests.harness.waiting import PATIENCE
 from tests.integration.commands.test_shell import run
 from tests.integration.local.conftest import LEVELS, capabilities_of, server_run_by
 
-BUSYBOX = layers.written_by(docker_images.write_busybox)
+pytestmark = needs_program("busybox")
+
+
+@functools.cache
+def busybox():
+    return layers.written_by(docker_images.write_busybox)
 
 
 @pytest.fixture(scope="module", params=LEVELS)
@@ -50,7 +57,7 @@ def test_the_shell_has_none_of_the_reported_faults(server, bash_image, has_image
 
 def test_an_images_settings_are_the_defaults_and_nothing_of_the_host_is_there(server, image_registry):
     config = {"Env": ["PATH=/bin", "A=b c"], "User": "app", "WorkingDir": "/home/app"}
-    box = server.create(image=image_registry.publish(BUSYBOX, config=config))
+    box = server.create(image=image_registry.publish(busybox(), config=config))
 
     seen = sh(box, "echo $A; pwd; id -un; touch mine; hostname -i; ls /usr/lib /.sandkeeper/python 2>&-; :")
 
@@ -59,7 +66,7 @@ def test_an_images_settings_are_the_defaults_and_nothing_of_the_host_is_there(se
 
 
 def test_root_changes_an_images_files_for_its_own_sandbox_and_forks_alone(server, image_registry):
-    image = image_registry.publish(BUSYBOX, layers.layer(layers.file("data/old", b"old\n")))
+    image = image_registry.publish(busybox(), layers.layer(layers.file("data/old", b"old\n")))
     box = server.create(image=image)
     sh(box, "echo new >> /data/old; mv /data /moved; rm /bin/yes")
     box.call("StopSandbox")
@@ -74,7 +81,7 @@ def test_an_image_cannot_redirect_the_sandboxs_mounts_or_files(server, image_reg
         outside.chmod(0o777)
         links = [layers.symlink(name, str(outside)) for name in ("proc", "dev", "run", "sys", ".sandkeeper")]
         box = server.create(
-            image=image_registry.publish(BUSYBOX, layers.layer(*links, layers.symlink("etc", str(outside))))
+            image=image_registry.publish(busybox(), layers.layer(*links, layers.symlink("etc", str(outside))))
         )
 
         assert sh(box, "cat /proc/1/comm /etc/hostname; ls /dev/null") == "sandkeeper\nsandbox\n/dev/null\n"
@@ -84,7 +91,7 @@ def test_an_image_cannot_redirect_the_sandboxs_mounts_or_files(server, image_reg
 def test_a_sandbox_and_its_snapshots_keep_their_digest_when_the_tag_moves(server, image_registry, level):
     def publish(version):
         tar = layers.layer(layers.file("version", version))
-        return image_registry.publish(BUSYBOX, tar, name=f"moving-{level}")
+        return image_registry.publish(busybox(), tar, name=f"moving-{level}")
 
     image = publish(b"first")
     box, source = server.create(image=image), server.create(image=image)
@@ -150,7 +157,7 @@ def test_each_level_has_images_and_overlays_and_all_but_the_last_have_users(serv
 
 def test_with_root_off_an_image_has_one_id_and_keeps_it_once_root_is_on(start_server, image_registry):
     server = start_server(Backend(image_registry.settings, image_registry.env), local_root=False)
-    box = server.create(image=image_registry.publish(BUSYBOX))
+    box = server.create(image=image_registry.publish(busybox()))
     script = (
         "echo $(id -u) >> /etc/mine; cat /etc/mine; grep CapEff /proc/self/status; wc -l < /proc/self/uid_map"
     )
@@ -207,7 +214,7 @@ def test_an_images_jdk_and_apt_are_set_up_for_the_sandbox(server, image_registry
         layers.file("opt/jdk/conf/net.properties", b"own=1"),
         layers.file("etc/apt/apt.conf.d/own", b""),
     )
-    image = image_registry.publish(BUSYBOX, files, config={"Env": ["PATH=/opt/jdk/bin:/bin"]})
+    image = image_registry.publish(busybox(), files, config={"Env": ["PATH=/opt/jdk/bin:/bin"]})
     box = server.create(image=image, network={"mode": "NETWORK_MODE_PUBLIC"})
 
     assert {"own=1", "https.proxyPort=61080"} <= set(sh(box, "cat /opt/jdk/conf/net.properties").split())

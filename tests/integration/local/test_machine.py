@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 from tests.harness.files import Files
+from tests.harness.needs import needs_curl
 from tests.integration.local.conftest import capabilities_of
 
 OWN_HOSTS = {"mode": "NETWORK_MODE_ALLOWLIST", "allowed_hosts": ["example.invalid"]}
@@ -158,6 +159,7 @@ def test_runtimes_see_their_limits(create, host_server):
     assert int(box.output("node -p 'v8.getHeapStatistics().heap_size_limit'")) <= memory
 
 
+@needs_curl
 def test_a_sandbox_reaches_its_own_server_by_each_of_its_names(create):
     box = create(network=OWN_HOSTS)
     box.output("python -m http.server --bind :: 8123 &>/dev/null &")

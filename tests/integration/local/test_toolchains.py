@@ -12,6 +12,7 @@ import pytest
 from sandkeeper_server.admin.certificate import make_certificate
 from tests.conftest import scratch_directory
 from tests.harness.files import Files, entry, tar
+from tests.harness.needs import needs_curl
 from tests.harness.site import Site
 from tests.integration.local.conftest import server_run_by
 from tests.integration.local.test_machine import WHEEL, WHEEL_NAME, archive, require
@@ -91,6 +92,7 @@ def test_pipx(box, site):
     assert box.output("pipx install greet >&2 && greet", env={"PIP_INDEX_URL": site.url}) == "hello\n"
 
 
+@needs_curl
 def test_c(box, site):
     publish(site, "greet.tar", tar(entry("greet.h", b'#define GREETING "hello"\n')))
     write(box, {"app.c": "#include <stdio.h>\n#include <greet.h>\nint main(void) { puts(GREETING); }\n"})

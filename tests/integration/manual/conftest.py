@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness.needs import without_host_warning
 from tests.harness.server import clean_environment
 
 DOCS = Path(__file__).parents[3] / "docs"
 
 
 @pytest.fixture
-def follow(tmp_path):
+def follow(server_of, tmp_path):
     """Runs a page's code in order, finds its `text` blocks in the output, and returns the output.
 
     Python that begins with a file's name in a comment is saved as that file. Other Python blocks in a row
@@ -31,7 +32,9 @@ def follow(tmp_path):
         env = clean_environment(SANDKEEPER_ADDRESS=server.address, PATH=path, HOME=str(tmp_path), **env)
         command = ["bash", "-ec", as_shell(code[:1] if only_first else code)]
         done = subprocess.run(command, cwd=tmp_path, env=env, input="", capture_output=True, text=True)
-        assert (done.returncode, done.stderr) == (0, ""), done.stdout
+        assert (done.returncode, without_host_warning(done.stderr, server_of("local"))) == (0, ""), (
+            done.stdout
+        )
         promised = [output for kind, output in blocks if kind == "text"]
         assert [each for each in promised if each not in done.stdout] == [], done.stdout
         return done.stdout

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness.needs import without_host_warning
 from tests.harness.server import clean_environment
 
 EXAMPLES = Path(__file__).parents[3] / "clients/examples/python"
@@ -25,7 +26,7 @@ EXAMPLES = Path(__file__).parents[3] / "clients/examples/python"
 def test_an_example_runs(server, name, printed):
     environment = clean_environment(SANDKEEPER_ADDRESS=server.address)
     done = subprocess.run([sys.executable, EXAMPLES / name], env=environment, capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == (printed, "")
+    assert (done.stdout, without_host_warning(done.stderr, server)) == (printed, "")
 
 
 def test_inspect_finds_the_entry_point_and_runs_on_a_private_server(tmp_path):
