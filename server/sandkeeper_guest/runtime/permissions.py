@@ -24,7 +24,7 @@ def can_be_changed(path: str, users: Sequence[User]) -> bool:
         while pending:
             name = pending.pop()
             entry = os.path.normpath(os.path.join(directory, name))
-            if name not in ("", ".", "..") and _is_writable(directory, users) and not os.path.ismount(entry):
+            if name not in ("", ".", "..") and _is_writable(directory, users) and not _is_mounted(entry):
                 return True
             if not os.path.islink(entry):
                 directory = entry
@@ -39,6 +39,15 @@ def can_be_changed(path: str, users: Sequence[User]) -> bool:
         return True
 
 
+def _is_mounted(entry: str) -> bool:
+    """For an entry of a writable directory. `ismount` misses a mount from that directory's file system."""
+    return os.path.ismount(entry) or (not os.path.islink(entry) and _is_read_only(entry))
+
+
+def _is_read_only(path: str) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+
+
 def _is_writable(directory: str, users: Sequence[User]) -> bool:
     """An owner counts whatever the mode is, because it can change the mode."""
     status = os.stat(directory)
@@ -46,4 +55,4 @@ def _is_writable(directory: str, users: Sequence[User]) -> bool:
         status.st_uid == user.uid or (status.st_mode & stat.S_IWGRP and status.st_gid in user.groups)
         for user in users
     )
-    return bool(permitted) and not os.statvfs(directory).f_flag & os.ST_RDONLY
+    return bool(permitted) and not _is_read_only(directory)

@@ -6,6 +6,7 @@ from pathlib import Path
 from sandkeeper_server.providers.local.forks import ROOT_CAPABILITIES
 from sandkeeper_server.providers.local.processes import with_argument
 from tests.conftest import scratch_directory
+from tests.harness.needs import needs_program
 from tests.harness.pool import cgroup_name, pooled_guests
 from tests.harness.waiting import wait_for
 from tests.integration.local.conftest import LEVELS
@@ -148,14 +149,27 @@ def test_the_hosts_ordinary_tools_work(create):
     python3 -m venv --without-pip env && env/bin/python -c 'import sys; print(sys.prefix)'
     python3 -c 'import multiprocessing as m; print(m.Pool(2).map(abs, [-1]))'
     python3 -c 'import ssl; print(ssl.create_default_context().cert_store_stats()["x509_ca"] > 0)'
-    echo 'int main(void) { return puts("compiled") < 0; }' | cc -include stdio.h -x c - && ./a.out
     echo one two | awk '{print $2}'
     whoami; uname -n; getent hosts localhost >/dev/null
-    ln a.out ~/linked; ln a.out /tmp/linked; stat -c %h a.out
+    touch file; ln file ~/linked; ln file /tmp/linked; stat -c %h file
     """
-    expected = ["first", "/workspace/env", "[1]", "True", "compiled", "two", "sandbox", "sandbox", "3"]
+    expected = ["first", "/workspace/env", "[1]", "True", "two", "sandbox", "sandbox", "3"]
 
     assert create().output(script).split() == expected
+
+
+@needs_program("cc")
+def test_the_hosts_compiler_works(create):
+    script = """
+    echo 'int main(void) { return puts("compiled") < 0; }' | cc -include stdio.h -x c - && ./a.out
+    """
+
+    assert create().output(script) == "compiled\n"
+
+
+def test_a_clean_command_finds_the_hosts_tools(create):
+    """With one id, the user owns `/`, and /usr may be mounted from the same file system."""
+    assert create().output(argv=["uname"], clean_env=True) == "Linux\n"
 
 
 def test_an_interpreter_outside_the_tool_directories_does_not_bring_its_surroundings(create):
