@@ -71,7 +71,7 @@ class Caller:
         """It waits until the server is up, since a refused connection tests nothing."""
         transport = "HTTP" if self._rng.random() < _SHARE_OF_HTTP else "gRPC"
         method, received, failure = METHODS[name], [], None
-        replica.serving.wait()
+        replica.require_alive()
         began = time.monotonic()
         try:
             for message in TRANSPORTS[transport](replica.server, method, messages or [request], budget):

@@ -4,6 +4,8 @@ import subprocess
 import threading
 import time
 
+from tests.harness.waiting import wait_for
+
 
 class Replica:
     def __init__(self, number, server):
@@ -13,10 +15,27 @@ class Replica:
         self._quickest_start = float("inf")
 
     def start(self):
-        began = time.monotonic()
-        self.server.start()
-        self._quickest_start = min(self._quickest_start, time.monotonic() - began)
+        wait_for(self._try_to_start)
         self.serving.set()
+
+    def require_alive(self):
+        """Waits while it is being started again."""
+        self.serving.wait()
+        code = self.server.process.poll()
+        assert code is None or not self.serving.is_set(), f"server {self.number} has ended with code {code}"
+
+    def _try_to_start(self):
+        """A server that cannot reach its database exits, and leaves it to its supervisor to try again."""
+        began = time.monotonic()
+        try:
+            self.server.start()
+        except AssertionError:
+            self.server.process.communicate()
+            if "cannot open the database" not in self.server.log().rpartition("}\n")[2]:
+                raise
+            return False
+        self._quickest_start = min(self._quickest_start, time.monotonic() - began)
+        return True
 
     def kill(self):
         self.serving.clear()
