@@ -1,15 +1,17 @@
 """How a sandbox's container is confined."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from aiodocker import DockerError
 from aiodocker.containers import DockerContainer
 
 from sandkeeper_server.errors import Reason
 from sandkeeper_server.providers.contract import ProviderError
 from sandkeeper_server.providers.docker.engine import NOT_FOUND, Engine, EngineFacts, tolerating
-from sandkeeper_server.providers.docker.names import DEPLOYMENT_LABEL, Names
+from sandkeeper_server.providers.docker.names import DEPLOYMENT_LABEL, SERVER_LABEL, Names
 from sandkeeper_server.providers.docker.settings import DockerSettings
 from sandkeeper_server.spec import Resources
 
@@ -17,6 +19,8 @@ from sandkeeper_server.spec import Resources
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE", "SETGID", "SETUID"]
 _HOSTNAME = "sandbox"
 _RUN_BYTES = 512 << 20
+_POLL_SECONDS = 0.2
+_LONGEST_TURN_SECONDS = 60
 
 
 def sandbox_config(
@@ -82,20 +86,42 @@ def limits(asked: Resources, settings: DockerSettings, engine: EngineFacts) -> d
 async def scratch_container(
     engine: Engine, names: Names, purpose: str, image: str, mounts: Sequence[dict[str, Any]] = ()
 ) -> AsyncIterator[DockerContainer]:
-    """A container that never runs, for access to files. Its name is fixed, so a leftover one is replaced."""
+    """A container that never runs, for access to files.
+
+    Its name is fixed, so a leftover one is replaced, and replicas that share an engine take turns.
+    """
     name = names.scratch_container(purpose)
-    await remove(engine, name)
     config: dict[str, Any] = {
         "Image": image,
         "Entrypoint": ["never-run"],
-        "Labels": {DEPLOYMENT_LABEL: names.deployment},
+        "Labels": {DEPLOYMENT_LABEL: names.deployment, SERVER_LABEL: names.server},
         "HostConfig": {"NetworkMode": "none", "Mounts": list(mounts)},
     }
-    container = await engine.client.containers.create(config, name=name)
+    container = None
+    while container is None:
+        await _clear_name(engine, name, names.server)
+        try:
+            container = await engine.client.containers.create(config, name=name)
+        except DockerError as error:
+            # Podman has no status of its own for this.
+            if "already in use" not in error.message:
+                raise
+            await asyncio.sleep(_POLL_SECONDS)
     try:
         yield container
     finally:
-        await remove(engine, name)
+        await remove(engine, container.id)
+
+
+async def _clear_name(engine: Engine, name: str, server: str) -> None:
+    """Waits for another server to finish with its container, or for so long that it may be dead."""
+    with tolerating(NOT_FOUND):
+        found = await engine.container(name).show()
+        if found["Config"]["Labels"].get(SERVER_LABEL, server) != server:
+            for _ in range(round(_LONGEST_TURN_SECONDS / _POLL_SECONDS)):
+                await asyncio.sleep(_POLL_SECONDS)
+                await engine.container(found["Id"]).show()
+        await remove(engine, found["Id"])
 
 
 async def remove(engine: Engine, name: str) -> None:

@@ -14,11 +14,15 @@ DISK_LABEL = "sandkeeper.disk-bytes"
 WRITES_LABEL = "sandkeeper.writes"
 """The volumes that a container may write, as JSON: each one's id and size, by its name in the engine."""
 SNAPSHOT_LABEL = "sandkeeper.snapshot"
+SERVER_LABEL = "sandkeeper.server"
+"""On a scratch container: which replica is using it."""
 
 
 @dataclass(frozen=True)
 class Names:
     deployment: str
+    server: str = ""
+    """Tells this server from its replicas, and stays the same when it restarts."""
 
     @property
     def prefix(self) -> str:

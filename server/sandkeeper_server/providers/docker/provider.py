@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import json
+import platform
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -80,7 +81,7 @@ class DockerProvider(SandboxProvider):
 
     def __init__(self, host: str, settings: DockerSettings, context: ProviderContext) -> None:
         self._settings = settings
-        self._names = Names(context.deployment)
+        self._names = Names(context.deployment, server=f"{platform.node()}:{context.directory}")
         self._engine = Engine(host)
         self._tasks = OwnedTasks()
         self._images = Images(self._engine, self._names, self._tasks)

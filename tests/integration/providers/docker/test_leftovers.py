@@ -1,6 +1,7 @@
 """The engine finishes a request whose client was killed, perhaps after the next server has cleaned up."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -36,3 +37,13 @@ def test_a_container_and_a_snapshot_that_appear_late_are_removed_and_nothing_els
     for each in (box, server.create(snapshot_id=snapshot_id)):
         assert each.output(argv=["ls", "kept"]) == "kept\n"
         each.destroy()
+
+
+def test_replicas_on_one_engine_install_the_guest_in_turn(backend_of, make_server, postgres_url):
+    shared = {"database_url": postgres_url, "encryption_key": "the same thirty-two characters on both"}
+    replicas = [make_server(backend_of("docker"), **shared).start() for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        boxes = list(pool.map(lambda replica: replica.create(), replicas))
+    assert [box.output("echo hi") for box in boxes] == ["hi\n"] * 2
+    for box in boxes:
+        box.destroy()
