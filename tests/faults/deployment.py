@@ -1,5 +1,6 @@
 """Builds what a run presses on: the database, the providers, and the servers that use them."""
 
+import itertools
 import os
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -78,7 +79,14 @@ def deployed(directory, providers, database):
             server = stack.enter_context(closing(Server(own(f"server-{number}"), env=env, **own_settings)))
             replicas.append(Replica(number, server))
             replicas[-1].start()
+        _warm_up(replicas, providers)
         yield Deployment(replicas, store, providers, images, site)
+
+
+def _warm_up(replicas, providers):
+    """A provider's first start packs the guest for it. That happens once, and is no growth under load."""
+    for replica, provider in itertools.product(replicas, providers):
+        replica.server.create(provider=provider.name).destroy()
 
 
 def _addresses(replica):
