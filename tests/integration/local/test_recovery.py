@@ -22,7 +22,7 @@ from sandkeeper_server.providers.local.processes import Process, with_argument
 from tests.conftest import scratch_directory
 from tests.harness.provider_driver import driving, patience
 from tests.harness.server import Backend
-from tests.harness.waiting import eventually
+from tests.harness.waiting import eventually, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -233,6 +233,24 @@ async def test_a_launcher_that_hangs_is_replaced(driver, monkeypatch):
         assert await first.output("echo first") == "first\n"
     finally:
         hung.kill()
+
+
+@pytest.mark.parametrize("launcher", ["auto"])
+async def test_a_start_whose_launcher_dies_as_it_answers_can_be_tried_again(driver, monkeypatch):
+    request, find = driver.request(), Process.find
+
+    def find_once_orphaned(pid, *, parent=None):
+        if parent and (launcher := find(parent)):
+            launcher.kill()
+            wait_for(lambda: not find(pid, parent=parent))
+        return find(pid, parent=parent)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Process, "find", find_once_orphaned)
+        with pytest.raises(ProviderError, match="ended as it answered"):
+            await driver.provider.start(request, patience())
+
+    assert (await driver.provider.start(request, patience())).running
 
 
 @pytest.mark.parametrize("launcher", ["auto"])

@@ -133,6 +133,9 @@ class Forks:
             if parent == b"error":
                 raise OSError(int(child), os.strerror(int(child)))
             process = Process.find(int(child), parent=int(parent))
+            if process is None and Process.find(int(child)):
+                # It has a new parent, so its pid proves nothing. It ends when its socket is closed.
+                raise OSError(errno.EAGAIN, "the launcher ended as it answered")
             record(Started(process))
             exchange.send_plan(ours, plan)
         except BaseException:
