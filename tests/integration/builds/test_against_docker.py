@@ -149,7 +149,8 @@ def test_trees_owners_modes_and_environments_are_dockers(provider, case, project
     ours = project.build(network="none")
 
     expected = engine.docker("run", "--rm", "--network=none", "--user=0", theirs, "bash", "-c", LISTING)
-    assert project.output(ours, ["bash", "-c", LISTING], user="0").strip().split("\n") == expected.split("\n")
+    listing = project.output(ours, ["bash", "-c", LISTING], user="0", max_output_bytes=2_000_000)
+    assert listing.strip().split("\n") == expected.split("\n")
     [config] = [each["Config"] for each in json.loads(engine.docker("inspect", theirs))]
     env = dict(entry.split("=", 1) for entry in config["Env"])
     assert (ours.env, ours.user, ours.workdir) == (env, config["User"], config["WorkingDir"])
