@@ -53,6 +53,11 @@ class Deployment:
     def servers(self):
         return [replica.server for replica in self.replicas]
 
+    def warm_up(self):
+        """A provider's first start packs the guest for it. That happens once, and is no growth under load."""
+        for server, provider in itertools.product(self.servers, self.providers):
+            server.create(provider=provider.name).destroy()
+
 
 @contextmanager
 def deployed(directory, providers, database):
@@ -79,14 +84,7 @@ def deployed(directory, providers, database):
             server = stack.enter_context(closing(Server(own(f"server-{number}"), env=env, **own_settings)))
             replicas.append(Replica(number, server))
             replicas[-1].start()
-        _warm_up(replicas, providers)
         yield Deployment(replicas, store, providers, images, site)
-
-
-def _warm_up(replicas, providers):
-    """A provider's first start packs the guest for it. That happens once, and is no growth under load."""
-    for replica, provider in itertools.product(replicas, providers):
-        replica.server.create(provider=provider.name).destroy()
 
 
 def _addresses(replica):

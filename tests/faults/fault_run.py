@@ -50,6 +50,7 @@ def run_with_faults(directory, plan, on_kill=lambda history: None):
         receiver = stack.enter_context(Receiver(flaky(plan.seed)))
         deployment.servers[0].webhooks.CreateWebhook(CreateWebhookRequest(url=receiver.url), timeout=PATIENCE)
         watcher = stack.enter_context(ResumingWatcher(*deployment.servers))
+        deployment.warm_up()
         stack.enter_context(machine.sampling(deployment.replicas, history))
 
         clients = list(_clients(plan, deployment, history))

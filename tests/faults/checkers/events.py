@@ -91,10 +91,12 @@ def _broken_lives(history):
 def _acknowledged_facts(history):
     uids = history.known_uids()
     facts = {(uid, "sandbox.created", "") for uid in uids.values()}
+    # A stopped sandbox may name an instance that only read its files, and which has no events.
+    started = {event.data.instance_id for event in history.journal if event.event_type == "sandbox.started"}
     for sandbox in _described(history):
         if sandbox.state == SANDBOX_STATE_RUNNING:
             facts.add((sandbox.uid, "sandbox.started", sandbox.instance_id))
-        elif sandbox.state == SANDBOX_STATE_STOPPED:
+        elif sandbox.state == SANDBOX_STATE_STOPPED and sandbox.instance_id in started:
             facts.add((sandbox.uid, "sandbox.stopped", sandbox.instance_id))
     for method, event_type, subject in (
         ("CreateSnapshot", "snapshot.created", "snapshot_id"),
