@@ -246,6 +246,7 @@ DOCTORED = {
     "memory_is_bounded": {"grew": lambda h: h.memory.update({2: (1, 2 + MOST_GROWTH_BYTES)})},
     "nothing_else_goes_wrong": {
         "internal error": lambda h: add_error(h, "INTERNAL"),
+        "record lost": lambda h: add_error(h, "COMMAND_NOT_FOUND"),
         "vanished": lambda h: add_error(h, "SANDBOX_NOT_FOUND", "never-destroyed"),
         "died unprovoked": lambda h: setattr(first_event(h, "sandbox.stopped"), "reason", "crashed"),
         "logged": lambda h: setattr(h, "server_log", '{"level": "error", "message": "oh"}'),

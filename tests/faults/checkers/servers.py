@@ -78,6 +78,10 @@ def _is_explained(history, call):
         return call.answered or call.failure.code is not StatusCode.UNKNOWN
     if call.reason == "BUILD_FAILED":
         return history.lost_own_sandbox(call)
+    if call.reason == "COMMAND_NOT_FOUND":
+        # A restore brings back a sandbox whose files are lost, without the records that were among them.
+        seen = {event.event_type for event in history.journal if event.sandbox_id == call.sandbox_id}
+        return {"sandbox.events_lost", "sandbox.restored"} <= seen
     is_expected = call.reason in _EXPECTED_REASONS or call.reason in _ALSO_EXPECTED.get(call.method, ())
     return is_expected or _failed_closed(history, call.failure.message)
 
