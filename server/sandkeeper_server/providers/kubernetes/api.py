@@ -229,9 +229,11 @@ class Api:
 
 
 def _cause(error: Exception) -> str:
-    """Callers see it, and the text of these two errors can have the proxy's URL, with its password."""
+    """Callers see it, and the text of the first two errors can have the proxy's URL, with its password."""
     if isinstance(error, aiohttp.ClientResponseError):
         return f"status {error.status}, {error.message}"
     if isinstance(error, aiohttp.InvalidURL):
         return "its address, or that of the kubeconfig's proxy-url, is malformed"
+    if isinstance(error, aiohttp.ClientConnectorError):  # Its own text has the repr of the TLS context.
+        return f"no connection to {error.host}, port {error.port}: {_cause(error.os_error)}"
     return str(error) or type(error).__name__

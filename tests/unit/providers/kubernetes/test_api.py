@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import socket
 
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.providers.kubernetes import credentials
@@ -27,3 +28,19 @@ async def test_a_proxys_login_goes_to_the_proxy_and_into_no_error(tmp_path):
 
     assert base64.b64encode(b"me:hush") in heads[0]
     assert "hush" not in caught.value.message
+
+
+async def test_a_refused_connection_is_told_in_words(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        port = deaf.getsockname()[1]
+        cluster = {"server": f"https://127.0.0.1:{port}"}
+        settings = KubernetesSettings(kubernetes_kubeconfig=write(tmp_path / "c", config(cluster=cluster)))
+        api = Api(credentials.Login(settings, await credentials.load(settings), Clock()))
+        with refused(
+            "PROVIDER_UNAVAILABLE", f"no connection to 127.0.0.1, port {port}: .Errno 111"
+        ) as caught:
+            await api.get("pods", "any")
+        await api.close()
+
+    assert "SSLContext" not in caught.value.message
