@@ -7,12 +7,13 @@ import pytest
 import sandkeeper
 from sandkeeper import errors
 from sandkeeper._wire.transport import AsyncioTransport, BlockingTransport
-from sandkeeper.v1.sandbox_service_pb2 import CreateSandboxRequest, ForkSandboxRequest
+from sandkeeper.v1.sandbox_service_pb2 import CreateSandboxRequest, DestroySandboxRequest, ForkSandboxRequest
 from tests.harness.waiting import PATIENCE
 
 pytestmark = pytest.mark.slow
 
 MAKING = CreateSandboxRequest | ForkSandboxRequest
+UNARY = AsyncioTransport.unary
 
 
 @pytest.fixture
@@ -118,4 +119,65 @@ def test_an_answer_that_arrives_during_a_close_is_not_handed_out(server, client,
     other = sandkeeper.Client(server.address, api_key="", ca_file="")
     with pytest.raises(errors.SandkeeperError, match="the client is closed"):
         other.create_sandbox(labels=labels)
+    assert client.destroy_sandboxes(labels=labels) == []
+
+
+def test_a_fork_that_is_answered_after_a_close_has_undone_it_leaves_nothing(
+    server, client, box, labels, monkeypatch
+):
+    unary, forking, undone = AsyncioTransport.unary, asyncio.Event(), asyncio.Event()
+
+    async def run():
+        async def forking_late(transport, rpc, request, timeout):
+            if isinstance(request, ForkSandboxRequest):
+                forking.set()
+                await undone.wait()
+            elif isinstance(request, DestroySandboxRequest) and request.sandbox_id == older.id:
+                undone.set()
+                await asyncio.wait([call])
+            return await unary(transport, rpc, request, timeout)
+
+        other = sandkeeper.AsyncClient(server.address, api_key="", ca_file="")
+        async with asyncio.timeout(PATIENCE), other.sandbox(labels=labels) as older:
+            monkeypatch.setattr(AsyncioTransport, "unary", forking_late)
+            call = asyncio.create_task(fork(other, box, labels=labels))
+            await forking.wait()
+            await other.close()
+            with pytest.raises(errors.SandkeeperError, match="the client is closed"):
+                await call
+
+    asyncio.run(run())
+    assert client.destroy_sandboxes(labels=labels) == []
+
+
+def test_a_block_with_a_chosen_id_makes_no_call_after_its_deadline(client, labels, monkeypatch):
+    sent = []
+
+    async def never_answered(transport, rpc, request, timeout):
+        sent.append(type(request))
+        raise errors.DeadlineExceededError("it has passed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockingTransport, "unary", never_answered)
+        with pytest.raises(errors.DeadlineExceededError), client.sandbox(labels["test"]):
+            pass
+    assert sent == [CreateSandboxRequest]
+
+
+def test_a_slow_undo_does_not_keep_a_close_from_the_open_blocks(client, labels, give_up, monkeypatch):
+    holding_back = AsyncioTransport.unary
+
+    async def create_in_a_block(other):
+        monkeypatch.setattr(AsyncioTransport, "unary", UNARY)
+        async with other.sandbox(labels=labels):
+            monkeypatch.setattr(AsyncioTransport, "unary", destroying_in_ten_seconds)
+            await other.create_sandbox(labels=labels)
+
+    async def destroying_in_ten_seconds(transport, rpc, request, timeout):
+        response = await holding_back(transport, rpc, request, timeout)
+        if isinstance(request, DestroySandboxRequest) and timeout < 10:
+            raise errors.DeadlineExceededError("it has passed")
+        return response
+
+    give_up(create_in_a_block, "close")
     assert client.destroy_sandboxes(labels=labels) == []

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
 from functools import cached_property
+from itertools import chain
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import grpc
@@ -74,6 +75,8 @@ class Connection:
         self._closed = False
         self._owed: dict[CleanUp, None] = {}
         """The clean-ups of the blocks that are open, oldest first."""
+        self._owed_again: list[CleanUp] = []
+        """The undoing of calls that were answered during `close`, which may have run it too early."""
 
     @cached_property
     def sandboxes(self) -> SandboxServiceStub:
@@ -223,7 +226,7 @@ class Connection:
             with deadlines.deadline(_UNDO_SECONDS):
                 await undo()
 
-        self._owed[undo_briefly] = None
+        self._owed[undo] = None
         try:
             yield
         except (CancelledError, KeyboardInterrupt, SystemExit, errors.DeadlineExceededError) as error:
@@ -232,11 +235,12 @@ class Connection:
             raise
         else:
             if self._closed:  # What the block made is being destroyed, so it must not be handed out.
+                self._owed_again.append(undo)
                 raise errors.SandkeeperError("the client is closed")
-            del self._owed[undo_briefly]
+            del self._owed[undo]
         finally:
             if not self._closed:
-                self._owed.pop(undo_briefly, None)
+                self._owed.pop(undo, None)
 
     async def close(self) -> None:
         """Other tasks may still be inside their blocks, as after an error in one task of a `gather`."""
@@ -250,7 +254,7 @@ class Connection:
     async def _finish_blocks(self) -> None:
         token = _closing.set(True)
         try:
-            for work in reversed(self._owed.copy()):
+            for work in chain(reversed(self._owed.copy()), self._owed_again):
                 try:
                     with deadlines.cleanup_deadline():
                         await work()

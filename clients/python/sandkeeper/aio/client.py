@@ -158,6 +158,8 @@ class AsyncClient:
                 return
             elif not sandbox_id:
                 await self.destroy_sandbox(chosen_id)
+            elif isinstance(failure, errors.DeadlineExceededError):
+                return  # No start has failed, and asking a server that is slow would only delay the error.
             elif isinstance(failure, errors.SandkeeperError):
                 await self._destroy_if_failed_with(chosen_id, failure)
 
