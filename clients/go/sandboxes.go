@@ -13,7 +13,7 @@ import (
 // CreateSandbox creates a sandbox that lasts until it is destroyed, and waits until it runs.
 //
 // A sandbox that fails to start is kept, with its log, only if the options gave it an ID. If ctx ends first,
-// the sandbox is destroyed in the background.
+// the sandbox is destroyed in the background, unless there is an ID to find it by.
 func (c *Client) CreateSandbox(ctx context.Context, options *SandboxOptions) (*Sandbox, error) {
 	o := orDefaults(options)
 	spec, err := o.spec()
