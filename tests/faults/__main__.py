@@ -84,6 +84,7 @@ def print_summary(history):
     print(f"{in_time:10,}  ran out, and the server said so in time")
     print(f"{excused:10,}  got no answer, while a server or the clients waited for a core")
     print(f"{len(history.readings):,} readings, and {len(history.searches):,} searches for the credential")
+    print(f"{len(history.kept_in_doubt)} sandboxes outlived a create that ran out just before a kill")
     first, peak = max(history.memory.values(), key=lambda sizes: sizes[1] - sizes[0])
     print(f"The server that grew most went from {first >> 20} MiB to {peak >> 20} MiB\n")
 

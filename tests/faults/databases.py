@@ -12,6 +12,7 @@ from pathlib import Path
 import psycopg
 
 from tests.cluster import forwarder
+from tests.faults.history import CRASH_POSTGRES, CUT_OFF, LOCK_SQLITE
 from tests.harness.postgres import running_postgres
 
 LEASE_SECONDS = 4
@@ -38,7 +39,7 @@ class Sqlite:
     def _lock(self, injector):
         with closing(sqlite3.connect(self._path, timeout=60)) as connection:
             connection.execute("BEGIN IMMEDIATE")
-            with injector.recording("lock SQLite"):
+            with injector.recording(LOCK_SQLITE):
                 injector.stall(longest=8)
 
 
@@ -67,7 +68,7 @@ class SharedPostgres:
         return [self._postgres.directory]
 
     def _crash(self, injector):
-        with injector.recording("crash PostgreSQL"):
+        with injector.recording(CRASH_POSTGRES):
             self._postgres.stop(signal.SIGQUIT)
             injector.stall(longest=3 * LEASE_SECONDS)
             self._postgres.start()
@@ -76,7 +77,7 @@ class SharedPostgres:
         """Nothing passes and nobody is told. Afterwards the bytes arrive late, or the connections break."""
         replica = injector.rng.randrange(self.replicas)
         relay = self._relays[replica]
-        with injector.recording("cut a replica off", replica=replica):
+        with injector.recording(CUT_OFF, replica=replica):
             relay.process.send_signal(signal.SIGSTOP)
             time.sleep(injector.rng.uniform(0.2, 5) * LEASE_SECONDS)
             if injector.rng.random() < 0.5:

@@ -14,6 +14,13 @@ FORK_LABEL = "fork"
 KILL_SERVER = "kill server"
 BREAK_LINK = "break link"
 RESTART_API_SERVER = "restart API server"
+KILL_LAUNCHER = "kill launcher"
+STALL_LAUNCHER = "stall launcher"
+DATABASE_FAULTS = LOCK_SQLITE, CRASH_POSTGRES, CUT_OFF = (
+    "lock SQLite",
+    "crash PostgreSQL",
+    "cut a replica off",
+)
 KILL_GUEST = "kill guest"
 """Where the provider keeps the files."""
 END_INSTANCE = "end instance"
@@ -21,6 +28,8 @@ END_INSTANCE = "end instance"
 
 _LONGEST_QUOTE = 200
 _OWN_SANDBOXES = {"BuildSnapshot": "build-", "RunOnce": "run-"}
+_COMMIT_SECONDS = 1
+"""Enough for a commit on a busy server."""
 _ATTACHING_SECONDS = 10
 """A call may attach to a build that an earlier attempt began."""
 
@@ -129,6 +138,8 @@ class History:
     """From when, until when, and for how many seconds a server or the clients were waiting for a core."""
     memory: dict[int, tuple[int, int]] = field(default_factory=dict)
     """By a server's pid, the bytes that it had in memory when it began to serve, and at its peak."""
+    kept_in_doubt: list[str] = field(default_factory=list)
+    """Sandboxes that started just as their create ran out, at a server that was then killed."""
     given_up: list[str] = field(default_factory=list)
     """Operations that no amount of retrying completed."""
     settled: dict[str, float] = field(default_factory=dict)
@@ -168,6 +179,17 @@ class History:
         return any(
             fault.instance_id in instances and call.began - _ATTACHING_SECONDS <= fault.began <= call.ended
             for fault in self.faults_of(KILL_GUEST, END_INSTANCE, BREAK_LINK)
+        )
+
+    def killed_before_next_commit(self, call):
+        """Whether the server that answered was killed before it could have stored anything more."""
+        stored = call.ended + _COMMIT_SECONDS
+        for outage in sorted(self.faults_of(*DATABASE_FAULTS), key=lambda fault: fault.began):
+            if outage.began <= stored and call.began <= outage.ended + _COMMIT_SECONDS:
+                stored = max(stored, outage.ended + 2 * _COMMIT_SECONDS)
+        return any(
+            kill.replica == call.replica and call.began <= kill.began <= stored
+            for kill in self.faults_of(KILL_SERVER)
         )
 
     def write_timeline(self, path):

@@ -1,10 +1,13 @@
 """One server of a run, which is killed and started again."""
 
+import re
 import subprocess
 import threading
 import time
 
 from tests.harness.waiting import wait_for
+
+_DATABASE_IS_AWAY = "cannot (open the|use its) database"
 
 
 class Replica:
@@ -31,7 +34,7 @@ class Replica:
             self.server.start()
         except AssertionError:
             self.server.process.communicate()
-            if "cannot open the database" not in self.server.log().rpartition("}\n")[2]:
+            if not re.search(_DATABASE_IS_AWAY, self.server.log().rpartition("}\n")[2]):
                 raise
             return False
         self._quickest_start = min(self._quickest_start, time.monotonic() - began)

@@ -6,12 +6,14 @@ from collections import defaultdict
 
 from grpc import StatusCode
 
-from tests.faults.history import END_INSTANCE, KILL_GUEST, RESTART_API_SERVER
+from tests.faults.history import END_INSTANCE, KILL_GUEST, KILL_LAUNCHER, RESTART_API_SERVER, STALL_LAUNCHER
 from tests.harness.internet import TOKEN
 
 MOST_GROWTH_BYTES = 200 << 20
 """One burst of input is nearly this much, and a server that took it all would hold it twice."""
 
+_SHARED_START_SECONDS = 5
+"""A call may wait for a start that an earlier one began."""
 _EXPECTED_REASONS = {
     *("DEADLINE_EXCEEDED", "LINK_LOST", "PROVIDER_UNAVAILABLE", "INTERRUPTED", "INSTANCE_CHANGED"),
     *("SNAPSHOT_NOT_FOUND", "SANDBOX_NOT_FOUND", "FILES_LOST", "SANDBOX_NOT_RUNNING", "START_FAILED"),
@@ -78,12 +80,20 @@ def _is_explained(history, call):
         return call.answered or call.failure.code is not StatusCode.UNKNOWN
     if call.reason == "BUILD_FAILED":
         return history.lost_own_sandbox(call)
-    if call.reason == "COMMAND_NOT_FOUND":
-        # A restore brings back a sandbox whose files are lost, without the records that were among them.
-        seen = {event.event_type for event in history.journal if event.sandbox_id == call.sandbox_id}
-        return {"sandbox.events_lost", "sandbox.restored"} <= seen
+    if call.reason == "CAPACITY":
+        return _waited_for_recovery(history, call)
     is_expected = call.reason in _EXPECTED_REASONS or call.reason in _ALSO_EXPECTED.get(call.method, ())
     return is_expected or _failed_closed(history, call.failure.message)
+
+
+def _waited_for_recovery(history, call):
+    """A start is tried again until its deadline. After the API server's restart, a node can seem dead."""
+    if "untolerated taint" in call.failure.message:
+        return any(fault.began < call.ended for fault in history.faults_of(RESTART_API_SERVER))
+    return "launcher" in call.failure.message and any(
+        fault.began < call.ended and call.began - _SHARED_START_SECONDS < fault.ended
+        for fault in history.faults_of(KILL_LAUNCHER, STALL_LAUNCHER)
+    )
 
 
 def _failed_closed(history, message):

@@ -2,7 +2,7 @@ import signal
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from tests.faults.history import BREAK_LINK
+from tests.faults.history import BREAK_LINK, KILL_LAUNCHER, STALL_LAUNCHER
 from tests.faults.injector import NoTarget
 from tests.faults.processes import Held, all_pids, inner_pids, read_proc
 from tests.faults.providers.base import Provider, entries
@@ -45,11 +45,11 @@ class Local(Provider):
                 raise NoTarget
 
     def _stall_launcher(self, injector):
-        with self._launcher(injector) as launcher, injector.recording("stall launcher"), launcher.stopped():
+        with self._launcher(injector) as launcher, injector.recording(STALL_LAUNCHER), launcher.stopped():
             injector.stall()
 
     def _kill_launcher(self, injector):
-        with self._launcher(injector) as launcher, injector.recording("kill launcher"):
+        with self._launcher(injector) as launcher, injector.recording(KILL_LAUNCHER):
             launcher.signal(signal.SIGKILL)
 
     @contextmanager

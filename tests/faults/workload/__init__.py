@@ -78,6 +78,9 @@ def clear_up(client):
     while population.doubts:
         _perform(client, settle_doubt)
         time.sleep(0.05)
+    while population.overdue:
+        with suppress(NothingToPick):
+            lives.settle_overdue(client)
 
 
 def _within_bounds(population, operation):

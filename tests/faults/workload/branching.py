@@ -33,6 +33,8 @@ def fork(client):
         population.sandboxes.extend(copies)
     elif is_patient or call.reason != "DEADLINE_EXCEEDED":
         client.doubt(lambda client: _remove_copies(client, request["labels"], count))
+    else:
+        population.overdue.append((call, time.time(), {"labels": request["labels"]}))
 
 
 def _remove_copies(client, labels, count):

@@ -21,8 +21,22 @@ def create_from_snapshot(client):
 def create_once(client):
     """If the server says that time ran out, it has promised to leave nothing."""
     call = client.caller.once("CreateSandbox", sandbox_id=client.new_id("box"), spec=_spec(client, {}))
-    if call.reason != "DEADLINE_EXCEEDED":
+    if call.reason == "DEADLINE_EXCEEDED":
+        client.population.overdue.append((call, time.time(), {"sandbox_id": call.sandbox_id}))
+    else:
         _admit(client, call)
+
+
+def settle_overdue(client):
+    """The promise has one exception: a start that had ended, at a server that died before it could undo it."""
+    call, answered, only = client.take(client.population.overdue)
+    if not client.history.killed_before_next_commit(call):
+        return
+    for event in client.require("ListLifecycleEvents", event_types=["sandbox.started"], **only).events:
+        if event.timestamp.ToNanoseconds() / 1e9 < answered:
+            if client.caller.insist("GetSandbox", sandbox_id=event.sandbox_id).failure is None:
+                client.history.kept_in_doubt.append(event.sandbox_id)
+                client.caller.insist("DestroySandbox", sandbox_id=event.sandbox_id)
 
 
 def _spec(client, origin):
