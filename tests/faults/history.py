@@ -16,11 +16,9 @@ BREAK_LINK = "break link"
 RESTART_API_SERVER = "restart API server"
 KILL_LAUNCHER = "kill launcher"
 STALL_LAUNCHER = "stall launcher"
-DATABASE_FAULTS = LOCK_SQLITE, CRASH_POSTGRES, CUT_OFF = (
-    "lock SQLite",
-    "crash PostgreSQL",
-    "cut a replica off",
-)
+LOCK_SQLITE = "lock SQLite"
+CRASH_POSTGRES = "crash PostgreSQL"
+CUT_OFF = "cut a replica off"
 KILL_GUEST = "kill guest"
 """Where the provider keeps the files."""
 END_INSTANCE = "end instance"
@@ -184,7 +182,8 @@ class History:
     def killed_before_next_commit(self, call):
         """Whether the server that answered was killed before it could have stored anything more."""
         stored = call.ended + _COMMIT_SECONDS
-        for outage in sorted(self.faults_of(*DATABASE_FAULTS), key=lambda fault: fault.began):
+        outages = self.faults_of(LOCK_SQLITE, CRASH_POSTGRES, CUT_OFF)
+        for outage in sorted(outages, key=lambda fault: fault.began):
             if outage.began <= stored and call.began <= outage.ended + _COMMIT_SECONDS:
                 stored = max(stored, outage.ended + 2 * _COMMIT_SECONDS)
         return any(

@@ -17,8 +17,10 @@ from tests.faults.checkers import violations, without_evidence
 from tests.faults.checkers.servers import MOST_GROWTH_BYTES
 from tests.faults.history import (
     AUDIT,
+    CRASH_POSTGRES,
     END_INSTANCE,
     FORK_LABEL,
+    KILL_LAUNCHER,
     KILL_SERVER,
     Call,
     Fault,
@@ -126,6 +128,10 @@ def add_exec(history, sandbox_id, script, stdout="", on="", **request):
 
 def add_error(history, reason, sandbox_id="a"):
     add_call(history, "Exec", failure=Failure(reason=reason), sandbox_id=sandbox_id)
+
+
+def add_shortage(history, message):
+    return add_call(history, "Exec", failure=Failure(reason="CAPACITY", message=message))
 
 
 def miss_snapshot(history, method, **request):
@@ -247,6 +253,8 @@ DOCTORED = {
     "nothing_else_goes_wrong": {
         "internal error": lambda h: add_error(h, "INTERNAL"),
         "record lost": lambda h: add_error(h, "COMMAND_NOT_FOUND"),
+        "full for no reason": lambda h: add_shortage(h, "the launcher did not answer"),
+        "no node for no reason": lambda h: add_shortage(h, "1 node(s) had untolerated taint(s)"),
         "vanished": lambda h: add_error(h, "SANDBOX_NOT_FOUND", "never-destroyed"),
         "died unprovoked": lambda h: setattr(first_event(h, "sandbox.stopped"), "reason", "crashed"),
         "logged": lambda h: setattr(h, "server_log", '{"level": "error", "message": "oh"}'),
@@ -311,6 +319,25 @@ def test_a_build_may_fail_only_if_a_fault_met_its_sandbox(history):
     assert broken_promises(history) == ["nothing_else_goes_wrong"]
     history.faults.append(Fault(END_INSTANCE, call.began, call.began, "instance-build-1"))
     assert broken_promises(history) == []
+
+
+def test_a_start_may_run_out_while_a_launcher_is_replaced(history):
+    call = add_shortage(history, "the launcher did not answer")
+    history.faults.append(Fault(KILL_LAUNCHER, 0, 1))
+    assert broken_promises(history) == ["nothing_else_goes_wrong"]
+    history.faults.append(Fault(KILL_LAUNCHER, call.began, call.began))
+    assert broken_promises(history) == []
+
+
+def test_a_server_has_a_second_to_undo_a_create_once_it_has_its_database(history):
+    call = add_call(history, "CreateSandbox", failure=Failure(reason="DEADLINE_EXCEEDED"))
+    history.faults = [
+        Fault(KILL_SERVER, call.ended, call.ended + 2, replica=1),
+        Fault(KILL_SERVER, call.ended + 5, call.ended + 7, replica=0),
+    ]
+    assert not history.killed_before_next_commit(call)
+    history.faults.append(Fault(CRASH_POSTGRES, call.ended, call.ended + 6))
+    assert history.killed_before_next_commit(call)
 
 
 def test_a_destroy_may_give_up_events_only_if_a_fault_met_it_or_its_sandbox(history):

@@ -28,15 +28,15 @@ def create_once(client):
 
 
 def settle_overdue(client):
-    """The promise has one exception: a start that had ended, at a server that died before it could undo it."""
+    """The one exception to that promise: the sandbox had started, and its server died straight after."""
     call, answered, only = client.take(client.population.overdue)
     if not client.history.killed_before_next_commit(call):
         return
     for event in client.require("ListLifecycleEvents", event_types=["sandbox.started"], **only).events:
-        if event.timestamp.ToNanoseconds() / 1e9 < answered:
-            if client.caller.insist("GetSandbox", sandbox_id=event.sandbox_id).failure is None:
-                client.history.kept_in_doubt.append(event.sandbox_id)
-                client.caller.insist("DestroySandbox", sandbox_id=event.sandbox_id)
+        had_started = event.timestamp.ToNanoseconds() / 1e9 < answered
+        if had_started and not client.caller.insist("GetSandbox", sandbox_id=event.sandbox_id).failure:
+            client.history.kept_in_doubt.append(event.sandbox_id)
+            client.caller.insist("DestroySandbox", sandbox_id=event.sandbox_id)
 
 
 def _spec(client, origin):

@@ -17,7 +17,7 @@ class Population:
         self.doubts = []
         """For each thing that may exist though no answer said so: since when, and how a client removes it."""
         self.overdue = []
-        """Each create or fork that a server said had run out: the call, the time of day, and its events' filter."""
+        """For each create or fork that ran out: the call, the time of day, and a filter for its events."""
         self.commands = {}
         """By sandbox id, the background commands that were acknowledged."""
         self.with_credential = set()
