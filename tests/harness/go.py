@@ -24,7 +24,7 @@ def module():
     if not shutil.which("go"):
         pytest.skip("the Go SDK needs Go")
     directory = directory_for_this_run()
-    requirements = f"require sandkeeper v0.1.0\n\nreplace sandkeeper => {SDK}\n"
+    requirements = f"require sandkeeper v0.2.0\n\nreplace sandkeeper => {SDK}\n"
     (directory / "go.mod").write_text(f"module example.test/user\n\ngo 1.26.0\n\n{requirements}")
     shutil.copy(SDK / "go.sum", directory)
     return directory
