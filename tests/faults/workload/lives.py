@@ -32,11 +32,16 @@ def settle_overdue(client):
     call, answered, only = client.take(client.population.overdue)
     if not client.history.killed_before_next_commit(call):
         return
-    for event in client.require("ListLifecycleEvents", event_types=["sandbox.started"], **only).events:
-        had_started = event.timestamp.ToNanoseconds() / 1e9 < answered
-        if had_started and not client.caller.insist("GetSandbox", sandbox_id=event.sandbox_id).failure:
-            client.history.kept_in_doubt.append(event.sandbox_id)
-            client.caller.insist("DestroySandbox", sandbox_id=event.sandbox_id)
+    events = client.require("ListLifecycleEvents", **only).events
+    for sandbox_id, last in {event.sandbox_id: event for event in events}.items():
+        had_started = any(
+            (event.sandbox_id, event.event_type) == (sandbox_id, "sandbox.started")
+            and event.timestamp.ToNanoseconds() / 1e9 < answered
+            for event in events
+        )
+        if had_started and last.event_type != "sandbox.destroyed":
+            client.history.kept_in_doubt.append(sandbox_id)
+            client.caller.insist("DestroySandbox", sandbox_id=sandbox_id)
 
 
 def _spec(client, origin):
