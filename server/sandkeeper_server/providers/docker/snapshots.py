@@ -12,6 +12,7 @@ class Snapshots:
         self._engine = engine
         self._names = names
         self._commits: dict[str, asyncio.Event] = {}
+        self._reclaiming = asyncio.Lock()
 
     async def commit(self, container: str, snapshot_uid: str) -> str:
         """The container is paused meanwhile, so the files are those of one instant."""
@@ -57,17 +58,23 @@ class Snapshots:
 
         They are deleted one by one, because the engine's pruning would also delete an untagged base image.
         """
-        images = self._engine.client.images
         filters = {"dangling": ["true"], "label": [self._names.label_filter]}
-        removed = True
-        while removed:
-            removed = False
-            for image in await images.list(filters=filters):
-                # An image that is still being committed has no tag yet, and must stay.
-                snapshot_uid = image["Labels"].get(SNAPSHOT_LABEL)
-                if snapshot_uid and snapshot_uid not in self._commits:
-                    with tolerating(NOT_FOUND, CONFLICT):
-                        removed |= bool(await images.delete(image["Id"], noprune=True))
+        async with self._reclaiming:  # Docker fails one of two deletions of the same image.
+            removed = True
+            while removed:
+                removed = False
+                for image in await self._engine.client.images.list(filters=filters):
+                    removed |= await self._remove_if_deleted(image)
+
+    async def _remove_if_deleted(self, listed: dict[str, Any]) -> bool:
+        """An image also has no tag while it is being committed, and may have got it since it was listed."""
+        images = self._engine.client.images
+        snapshot_uid = listed["Labels"].get(SNAPSHOT_LABEL)
+        if snapshot_uid and snapshot_uid not in self._commits:
+            with tolerating(NOT_FOUND, CONFLICT):
+                if not (await images.inspect(listed["Id"])).get("RepoTags"):
+                    return bool(await images.delete(listed["Id"], noprune=True))
+        return False
 
     async def _settled(self, snapshot_uid: str) -> None:
         while finished := self._commits.get(snapshot_uid):
