@@ -42,6 +42,8 @@ _QUIET_SECONDS = 10
 _RECHECK_SECONDS = 1
 _REMOVE_SECONDS = 3
 _LEFT_OVER_SECONDS = 300
+_READING_SECONDS = 15
+"""A server that still waits for a trial has read its outcome, and removed it, well within this time."""
 _MAX_ANSWERS = 1000
 _USER = re.compile(r"\d{1,10}(:\d{1,10})?", re.ASCII)
 
@@ -82,6 +84,8 @@ class Trials:
         self._cluster = cluster
         self._answers: dict[str, Answer] = {}
         self._running: dict[str, _Trial] = {}
+        self._removal_times: dict[str, float] = {}
+        """By name, for the trials that this server does not wait for."""
         self._saving = asyncio.Lock()
         self._tasks = OwnedTasks()
 
@@ -113,14 +117,17 @@ class Trials:
         self._answers = {key: answer for key, answer in self._answers.items() if answer.image != pinned}
 
     async def remove_leftovers(self, pods: Collection[Pod]) -> None:
-        """Those of a server that was killed. Another replica may still be waiting for a younger one."""
+        """Those of a server that was killed. Each is kept while another replica could be waiting for it."""
         now = self._clock.now()
         awaited = {trial.pod.name for trial in self._running.values() if trial.pod}
-        for pod in pods:
-            if pod.instance or pod.name in awaited:
-                continue
+        others = [pod for pod in pods if not (pod.instance or pod.name in awaited)]
+        times = self._removal_times = {
+            pod.name: min(self._removal_times.get(pod.name, math.inf), now + _longest_use(pod, now))
+            for pod in others
+        }
+        for pod in others:
             longest = _LEFT_OVER_SECONDS if pod.has_ended(now) or pod.unschedulable else _LONGEST_TRIAL
-            if now > pod.create_time + longest:
+            if now > min(pod.create_time + longest, times[pod.name]):
                 await self._pods.delete(pod.name)
 
     async def close(self) -> None:
@@ -233,6 +240,13 @@ class Trials:
             with suppress(OSError):
                 draft = self._path.with_suffix(".new")
                 await asyncio.to_thread(write_durably, self._path, json.dumps(stored).encode(), draft=draft)
+
+
+def _longest_use(pod: Pod, now: float) -> float:
+    """For how much longer a server can be waiting for this trial."""
+    if pod.has_ended(now) or pod.start_failure(now):
+        return _READING_SECONDS
+    return _LONGEST_RUN + _READING_SECONDS if pod.main.state == "running" else math.inf
 
 
 def _pinned(asked: str, image_id: str) -> str:

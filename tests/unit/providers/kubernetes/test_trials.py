@@ -1,6 +1,7 @@
 """When a trial may run, and how long its answer is believed."""
 
 import asyncio
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
@@ -11,6 +12,7 @@ from sandkeeper_server.providers.kubernetes.isolation import Isolation
 from sandkeeper_server.providers.kubernetes.settings import KubernetesSettings
 from sandkeeper_server.providers.kubernetes.starts import Starts
 from sandkeeper_server.providers.kubernetes.trials import Trials
+from sandkeeper_server.providers.kubernetes.status import Container
 from tests.unit.providers.kubernetes.test_status import read
 
 
@@ -21,6 +23,7 @@ class Cluster:
         self.time, self.exit_code, self.trials = 0, 0, 0
         self._context = ProviderContext("tag", directory, SimpleNamespace(now=lambda: self.time))
         self._removed = asyncio.Event()
+        self.deleted = []
 
     def server(self):
         trials = Trials(self, Mock(), AsyncMock(), self._context, "cluster")
@@ -38,6 +41,7 @@ class Cluster:
         return pod
 
     async def delete(self, name):
+        self.deleted.append(name)
         self._removed.set()
 
     async def after(self, seconds, *, exit_code, ask):
@@ -101,3 +105,17 @@ async def test_an_image_cannot_keep_its_trial_running(cluster):
 
     with pytest.raises(ProviderError, match="no answer in 60 s"):
         await cluster.server().image("name")
+
+
+@pytest.mark.parametrize(("state", "seconds"), [("terminated", 15), ("running", 75), ("waiting", 3600)])
+async def test_a_killed_servers_trial_goes_once_no_replica_can_be_waiting_for_it(cluster, state, seconds):
+    pod = replace(read("running"), instance=None, create_time=0, main=Container(state))
+    trials = cluster.server()
+
+    for cluster.time in (0, seconds):
+        await trials.remove_leftovers([pod])
+    assert cluster.deleted == []
+
+    cluster.time += 1
+    await trials.remove_leftovers([pod])
+    assert cluster.deleted == [pod.name]
