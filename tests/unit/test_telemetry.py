@@ -178,3 +178,27 @@ def test_a_log_line_has_the_trace_and_an_exceptions_type_but_not_its_text():
 def test_control_characters_cannot_forge_a_text_log_line():
     record = logging.makeLogRecord({"msg": "é\n\x1b[2J", "levelname": "INFO"})
     assert TextFormatter().format(record).endswith(r"INFO é\n\x1b[2J")
+
+
+def test_a_dropped_tls_connection_is_no_error_in_the_log():
+    program = """
+import asyncio, socket, uvloop
+from sandkeeper_server.observability import telemetry
+
+async def main():
+    loop = asyncio.get_running_loop()
+    transport, _ = await loop.create_connection(asyncio.Protocol, sock=socket.socketpair()[0])
+    transport.abort()
+    await asyncio.sleep(0)
+    try:
+        transport.write(b"late")
+    except RuntimeError as error:
+        for message in ("Fatal error on SSL protocol", "Exception in callback"):
+            loop.call_exception_handler({"message": message, "exception": error})
+
+telemetry.configure_logging(telemetry.TelemetrySettings())
+uvloop.run(main())
+"""
+    log = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr
+
+    assert [json.loads(line)["message"] for line in log.splitlines()] == ["Exception in callback"]

@@ -45,7 +45,14 @@ def configure_logging(settings: TelemetrySettings) -> None:
     # Libraries log request headers and query parameters at their lower levels.
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     logging.getLogger("sandkeeper_server").setLevel(level)
+    logging.getLogger("asyncio").addFilter(_is_worth_logging)
     logging.captureWarnings(True)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """uvloop calls it fatal when we drop a TLS connection that still has bytes to send."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not (str(record.msg).startswith("Fatal error on SSL") and "the handler is closed" in str(error))
 
 
 class JsonFormatter(logging.Formatter):
