@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import grpc
 
-from tests.faults.history import Call
+from tests.faults.history import KILL_SERVER, Call
 from tests.faults.transports import METHODS, TRANSPORTS, CallFailed
 from tests.harness.waiting import PATIENCE
 
@@ -59,10 +59,14 @@ class Caller:
         raise AssertionError
 
     def budgets(self, purpose):
-        """One for each attempt, with a growing pause between them. It raises `GaveUp` in the end."""
-        end = time.monotonic() + _LONGEST_OPERATION
+        """One for each attempt, with a growing pause between them. It raises `GaveUp` in the end.
+
+        Its patience begins again at each kill, since a Pod's start can take longer than a server lives here.
+        """
+        began = time.monotonic()
         for attempt in itertools.count():
-            if time.monotonic() > end:
+            since = max([began, *(kill.ended for kill in self._history.faults_of(KILL_SERVER))])
+            if time.monotonic() > since + _LONGEST_OPERATION:
                 raise GaveUp(purpose)
             yield self._random_budget() if attempt < _HASTY_ATTEMPTS else _PATIENT_BUDGET
             time.sleep(min(0.01 * attempt, 0.5))
