@@ -11,8 +11,8 @@ from sandkeeper_server.providers.contract import ProviderContext, ProviderError
 from sandkeeper_server.providers.kubernetes.isolation import Isolation
 from sandkeeper_server.providers.kubernetes.settings import KubernetesSettings
 from sandkeeper_server.providers.kubernetes.starts import Starts
-from sandkeeper_server.providers.kubernetes.trials import Trials
 from sandkeeper_server.providers.kubernetes.status import Container
+from sandkeeper_server.providers.kubernetes.trials import Trials
 from tests.unit.providers.kubernetes.test_status import read
 
 
