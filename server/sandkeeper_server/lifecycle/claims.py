@@ -7,6 +7,7 @@ A claim is a time in the sandbox's record. When it passes, the timers destroy th
 2. If the last waiting create leaves with no answer, the claim is cut down to the grace period (`hold`).
 3. The claim is cleared before a create is answered (`confirm`), so that no crash can destroy a sandbox that
    its creator knows of. If the creator leaves during that commit, step 2 puts the claim back.
+   Another replica may answer a retry in between, so it first stores that the sandbox is `wanted`.
 4. Any other call that uses the sandbox shows that it is wanted, and clears the claim for good (`use`).
 
 The copies of one fork each have a claim, and those are cleared in one commit (`confirm_all`).
@@ -23,7 +24,7 @@ from sqlalchemy import Connection
 from sandkeeper_server.clock import Clock
 from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.errors import Reason, SandkeeperError
-from sandkeeper_server.lifecycle.ledger import Ledger
+from sandkeeper_server.lifecycle.ledger import Decide, Ledger
 from sandkeeper_server.lifecycle.rules.changes import Change, ChangeContext
 from sandkeeper_server.lifecycle.settings import LifecycleSettings
 from sandkeeper_server.store.records import SandboxRecord
@@ -122,8 +123,15 @@ class Claims:
         """A create's last step. Nothing may be awaited between this and its answer."""
         if record.claims:
             self.prepare_to_clear(record)
-            await self._ledger.change(record.uid, _clear, deadline)
+        decide = self._confirmation(record.uid)
+        if record.claims or (decide is _keep and not record.wanted):
+            await self._ledger.change(record.uid, decide, deadline)
         self.mark_wanted(record.uid)
+
+    def _confirmation(self, uid: str) -> Decide:
+        """Only the server that cleared a claim knows, without the store, whether it may put it back."""
+        creates = self._creates.get(uid)
+        return _clear if creates and creates.claim_cleared else _keep
 
     async def confirm_all(self, records: Sequence[SandboxRecord], deadline: Deadline) -> None:
         """As `confirm`. It clears nothing unless all of them still exist."""
@@ -131,10 +139,11 @@ class Claims:
         def clear(_: Connection, found: Sequence[SandboxRecord], ctx: ChangeContext) -> list[Change]:
             if len(found) < len(records):
                 raise SandkeeperError(Reason.INTERRUPTED, "a copy was destroyed before all had started")
-            return [change for record in found if (change := _clear(record, ctx))]
+            return [change for record in found if (change := decide[record.uid](record, ctx))]
 
         for record in records:
             self._note_clearing(record)
+        decide = {record.uid: self._confirmation(record.uid) for record in records}
         await self._ledger.transact_all([record.uid for record in records], clear, deadline)
         for record in records:
             self.mark_wanted(record.uid)
@@ -142,7 +151,7 @@ class Claims:
     async def use(self, record: SandboxRecord, deadline: Deadline) -> None:
         self.mark_wanted(record.uid)
         if must_clear(record):
-            await self._ledger.change(record.uid, _clear, deadline)
+            await self._ledger.change(record.uid, _keep, deadline)
 
     def mark_wanted(self, uid: str) -> None:
         """The half of `use` that needs no database."""
@@ -151,6 +160,7 @@ class Claims:
 
     async def _release(self, uid: str, creates: _Creates) -> None:
         try:
+            # It is not tried again: after an outage, the sandbox may be in use at another replica.
             await self._ledger.change(uid, partial(_begin_grace_period, creates))
             # A call that used the sandbox during that commit may have seen no claim, and so cleared none.
             if creates.wanted:
@@ -179,7 +189,7 @@ def _renew(lapse_time: float, record: SandboxRecord, ctx: ChangeContext) -> Chan
 
 
 def _begin_grace_period(creates: _Creates, record: SandboxRecord, ctx: ChangeContext) -> Change | None:
-    if creates.waiting or creates.wanted or not (record.claims or creates.claim_cleared):
+    if creates.waiting or creates.wanted or record.wanted or not (record.claims or creates.claim_cleared):
         return None
     lapse_time = ctx.now + ctx.settings.claim_grace_period
     return Change(replace(record, claims={**record.claims, ctx.server_id: lapse_time}))
@@ -187,3 +197,7 @@ def _begin_grace_period(creates: _Creates, record: SandboxRecord, ctx: ChangeCon
 
 def _clear(record: SandboxRecord, _: ChangeContext) -> Change | None:
     return Change(replace(record, claims={})) if record.claims else None
+
+
+def _keep(record: SandboxRecord, _: ChangeContext) -> Change | None:
+    return Change(replace(record, claims={}, wanted=True)) if record.claims or not record.wanted else None

@@ -124,6 +124,8 @@ class SandboxRecord:
     """When its idle action destroys it. Set only while it is down, since a guest times its own idleness."""
     claims: Mapping[str, float] = field(default_factory=dict)
     """By server, when to destroy the sandbox if its create goes unanswered. See `lifecycle.claims`."""
+    wanted: bool = False
+    """No claim may be put back, since a call at any replica may have been answered. False proves nothing."""
     throwaway: bool = False
     """It lives for one call, and using it leaves the claim in place."""
     building: bool = False

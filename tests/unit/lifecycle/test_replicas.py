@@ -1,14 +1,19 @@
 import asyncio
 from asyncio import sleep
+from contextlib import suppress
 from unittest import mock
 
 import pytest
 
-from sandkeeper_server.lifecycle.requests.views import SandboxUpdate
+from sandkeeper_server.deadline import Deadline
+from sandkeeper_server.errors import DeadlineExceeded
+from sandkeeper_server.lifecycle.requests.forking import ForkRequest
+from sandkeeper_server.lifecycle.requests.views import NewSandbox, SandboxUpdate
+from sandkeeper_server.spec import SandboxSpec
 from sandkeeper_server.store.records import State
 from tests.harness.fake_provider import FakeGuest, Slow
 from tests.harness.refusals import refused
-from tests.harness.simulation import simulated
+from tests.harness.simulation import TENANT, simulated
 
 
 @simulated(shared=True)
@@ -229,3 +234,30 @@ async def test_after_an_outage_of_the_store_each_replica_has_time_to_return(worl
     world.routes["a"].cut = dies
     await sleep(30)
     assert (world.record().owner != owner) == dies
+
+
+@pytest.mark.parametrize("retry_after", [0, 0.5, 1.5, 2.5, 3.5])
+@pytest.mark.parametrize("within", [3, 5, 7, 9, 11])
+@pytest.mark.parametrize("call", ["create", "create without waiting", "fork"])
+@simulated(shared=True)
+async def test_a_slow_replica_never_undoes_what_another_has_answered(world, call, within, retry_after):
+    """Each of its commits takes two seconds, so some deadline passes during the one that clears the claim."""
+
+    async def ask(server, within, **options):
+        manager, deadline = world.servers[server], Deadline.after(within)
+        if call == "fork":
+            return await manager.fork(ForkRequest(TENANT, "box", "key", 2, {}), deadline, max_labels=1)
+        new = NewSandbox(sandbox_id="new", spec=SandboxSpec(provider="cloud"))
+        return [await manager.create(TENANT, new, deadline, **options)]
+
+    await world.start_server("b")
+    await world.create(provider="cloud")
+    world.routes["a"].write_delay = 2
+    with suppress(DeadlineExceeded):
+        await ask("a", within)
+    await sleep(retry_after)
+
+    answer = await ask("b", 100, no_wait=call == "create without waiting")
+
+    await sleep(60)
+    assert {view.uid for view in answer} <= {row.uid for row in world.rows("sandboxes")}

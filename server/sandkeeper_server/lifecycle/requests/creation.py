@@ -158,7 +158,8 @@ class Creator:
                 "destroy it, or pick another id",
             )
         if not wait:
-            await self._claims.use(record, deadline)
+            self._claims.mark_wanted(record.uid)
+            await self._claims.confirm(record, deadline)
         here = self._placement.reachable(record) is not None
 
         def rejoin(record: SandboxRecord, ctx: ChangeContext) -> Change | None:
