@@ -12,6 +12,7 @@ from tests.harness.internet import TOKEN
 MOST_GROWTH_BYTES = 200 << 20
 """One burst of input is nearly this much, and a server that took it all would hold it twice."""
 
+_NODE_RECOVERY_SECONDS = 120
 _SHARED_START_SECONDS = 5
 """A call may wait for a start that an earlier one began."""
 _EXPECTED_REASONS = {
@@ -89,11 +90,12 @@ def _is_explained(history, call):
 def _waited_for_recovery(history, call):
     """A start is tried again until its deadline. After the API server's restart, a node can seem dead."""
     if "untolerated taint" in call.failure.message:
-        return any(fault.began < call.ended for fault in history.faults_of(RESTART_API_SERVER))
-    return "launcher" in call.failure.message and any(
-        fault.began < call.ended and call.began - _SHARED_START_SECONDS < fault.ended
-        for fault in history.faults_of(KILL_LAUNCHER, STALL_LAUNCHER)
-    )
+        faults, lasting = history.faults_of(RESTART_API_SERVER), _NODE_RECOVERY_SECONDS
+    elif "launcher" in call.failure.message:
+        faults, lasting = history.faults_of(KILL_LAUNCHER, STALL_LAUNCHER), _SHARED_START_SECONDS
+    else:
+        return False
+    return any(fault.began < call.ended and call.began < fault.ended + lasting for fault in faults)
 
 
 def _failed_closed(history, message):
