@@ -148,6 +148,14 @@ class Claims:
         for record in records:
             self.mark_wanted(record.uid)
 
+    async def keep_all(self, records: Sequence[SandboxRecord], deadline: Deadline) -> list[SandboxRecord]:
+        """For a retry that does not wait, since they have no claims. Returns those that still exist."""
+
+        def keep(_: Connection, found: Sequence[SandboxRecord], ctx: ChangeContext) -> list[Change]:
+            return [change for record in found if (change := _keep(record, ctx))]
+
+        return await self._ledger.transact_all([record.uid for record in records], keep, deadline)
+
     async def use(self, record: SandboxRecord, deadline: Deadline) -> None:
         self.mark_wanted(record.uid)
         if must_clear(record):

@@ -157,7 +157,7 @@ class Creator:
                 f"sandbox '{record.sandbox_id}' was created by a different request; "
                 "destroy it, or pick another id",
             )
-        if not wait:
+        if not (wait or record.throwaway):
             self._claims.mark_wanted(record.uid)
             await self._claims.confirm(record, deadline)
         here = self._placement.reachable(record) is not None

@@ -121,8 +121,7 @@ class Forker:
     ) -> list[SandboxRecord]:
         """Empty if the earlier call was given up, and its unused copies are gone now."""
         if not any(copy.claims for copy in earlier) and not self._claims.is_held(earlier[0].uid):
-            await self._claims.confirm_all(earlier, deadline)
-            return earlier
+            return await self._claims.keep_all(earlier, deadline)
         lapse_time = self._claims.lapse_time(deadline)
 
         def extend(_: Connection, copies: Sequence[SandboxRecord], ctx: ChangeContext) -> list[Change]:
