@@ -111,14 +111,6 @@ class Engine:
 
     # aiodocker has no public method for the rest.
 
-    async def untag(self, image: str) -> None:
-        """Its containers stay. Docker does that for a forced deletion, at which Podman would remove them."""
-        components = (await self.client.version()).get("Components") or ()
-        if any("Podman" in component["Name"] for component in components):
-            async with self.client._query(f"libpod/images/{image}/untag", "POST"):
-                return
-        await self.client.images.delete(image, force=True, noprune=True)
-
     async def file_size(self, name: str, path: str) -> int:
         """Of a file in a container, or 0 if it is not there."""
         return int((await self._file_status(name, path)).get("size", 0))

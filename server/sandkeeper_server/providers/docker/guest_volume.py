@@ -16,14 +16,16 @@ from aiodocker.volumes import DockerVolume
 
 from sandkeeper_server.providers.docker.containers import scratch_container
 from sandkeeper_server.providers.docker.engine import CONFLICT, NOT_FOUND, Engine, tolerating
+from sandkeeper_server.providers.docker.images import Images
 from sandkeeper_server.providers.docker.names import DEPLOYMENT_LABEL, Names
 from sandkeeper_server.providers.runtime import packed
 
 
 class GuestVolume:
-    def __init__(self, engine: Engine, names: Names) -> None:
+    def __init__(self, engine: Engine, names: Names, images: Images) -> None:
         self._engine = engine
         self._names = names
+        self._images = images
         self._digest = packed.digest()
         self._name = names.guest_volume(self._digest)
         self._ready: set[str] = set()
@@ -41,7 +43,9 @@ class GuestVolume:
         """Make the container's next start run the current guest."""
         found = await self._engine.container(container).show()
         [volume] = (mount["Name"] for mount in found["Mounts"] if mount["Destination"] == packed.MOUNT_POINT)
-        await self._make_ready(volume, found["Image"])
+        if volume not in self._ready:
+            # The container's own image may have been removed.
+            await self._make_ready(volume, await self._images.empty())
 
     def _mount(self, volume: str, *, read_only: bool) -> dict[str, Any]:
         return {

@@ -66,7 +66,7 @@ class Images:
     async def _fetch(self, reference: str, report: Report) -> Image:
         with classified():
             if reference == references.SCRATCH:
-                return Image(await self._empty(), ImageDefaults.of({}))
+                return Image(await self.empty(), ImageDefaults.of({}))
             found = await self._inspect(reference)
             if found is None:
                 await self._pull(reference, report)
@@ -115,7 +115,7 @@ class Images:
                 raise references.not_found(reference, error.message) from error
             raise
 
-    async def _empty(self) -> str:
+    async def empty(self) -> str:
         name = self._names.flattened(references.SCRATCH)
         if await self._inspect(name) is None:
             await self._engine.import_archive(

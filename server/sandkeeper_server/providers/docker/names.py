@@ -44,6 +44,10 @@ class Names:
     def snapshot(self, snapshot_uid: str) -> str:
         return f"{self.prefix}-snapshot:{snapshot_uid}"
 
+    def deleted_snapshot(self, snapshot_uid: str) -> str:
+        """Its tag from its deletion until nothing uses it."""
+        return f"{self.prefix}-deleted:{snapshot_uid}"
+
     def snapshot_uid(self, tag: str) -> str | None:
         """Podman puts a registry in front."""
         match = re.fullmatch(rf"(?:.*/)?{self.prefix}-snapshot:([0-9a-f]{{32}})", tag)

@@ -87,7 +87,7 @@ class DockerProvider(SandboxProvider):
         self._images = Images(self._engine, self._names, self._tasks)
         self._snapshots = Snapshots(self._engine, self._names)
         self._volumes = Volumes(self._engine, self._names)
-        self._guest_volume = GuestVolume(self._engine, self._names)
+        self._guest_volume = GuestVolume(self._engine, self._names, self._images)
         self._sockets = sockets.GuestSockets(context.directory / "sockets")
         self._disk = DiskGuard(self._engine, self._names, context.clock, settings.docker_disk_interval)
         self._volume_gate = VolumeGate(self._disk.measure_volume, self._tasks)

@@ -1,4 +1,4 @@
-"""Snapshots are committed images. A deleted one loses its tag at once, and its layer after its last fork."""
+"""Snapshots are committed images. A deleted one gets another tag at once, and goes after its last fork."""
 
 import asyncio
 from typing import Any
@@ -12,7 +12,9 @@ class Snapshots:
         self._engine = engine
         self._names = names
         self._commits: dict[str, asyncio.Event] = {}
-        self._reclaiming = asyncio.Lock()
+        self._removing = asyncio.Lock()
+        """Docker fails one of two deletions of the same image."""
+        self._passes_begun = self._passes_ended = 0
 
     async def commit(self, container: str, snapshot_uid: str) -> str:
         """The container is paused meanwhile, so the files are those of one instant."""
@@ -48,9 +50,14 @@ class Snapshots:
         return {uid: self._names.snapshot(uid) for uid in uids if uid}
 
     async def delete(self, snapshot_uid: str) -> None:
+        """Taking an image's only tag needs force, which would remove it from under stopped containers."""
         await self._settled(snapshot_uid)
-        with tolerating(NOT_FOUND):
-            await self._engine.untag(self._names.snapshot(snapshot_uid))
+        images, reference = self._engine.client.images, self._names.snapshot(snapshot_uid)
+        repository, _, tag = self._names.deleted_snapshot(snapshot_uid).partition(":")
+        async with self._removing:
+            with tolerating(NOT_FOUND):
+                await images.tag(reference, repository, tag=tag)
+                await images.delete(reference, noprune=True)
         await self.reclaim()
 
     async def reclaim(self) -> None:
@@ -58,22 +65,34 @@ class Snapshots:
 
         They are deleted one by one, because the engine's pruning would also delete an untagged base image.
         """
-        filters = {"dangling": ["true"], "label": [self._names.label_filter]}
-        async with self._reclaiming:  # Docker fails one of two deletions of the same image.
+        filters = {"label": [self._names.label_filter]}
+        passes_before = self._passes_begun
+        async with self._removing:
+            if self._passes_ended > passes_before:
+                return  # One began and ended during the wait, so a burst of destroys shares it.
+            self._passes_begun += 1
             removed = True
             while removed:
                 removed = False
                 for image in await self._engine.client.images.list(filters=filters):
-                    removed |= await self._remove_if_deleted(image)
+                    snapshot_uid = image["Labels"].get(SNAPSHOT_LABEL)
+                    if snapshot_uid and self._is_deleted(snapshot_uid, image):
+                        removed |= await self._remove(snapshot_uid, image["Id"])
+            self._passes_ended = self._passes_begun
 
-    async def _remove_if_deleted(self, listed: dict[str, Any]) -> bool:
-        """An image also has no tag while it is being committed, and may have got it since it was listed."""
+    def _is_deleted(self, snapshot_uid: str, image: dict[str, Any]) -> bool:
+        """A crash or the first release leaves one with no tag. One being committed has none yet either."""
+        unwanted = "<none>:<none>", self._names.deleted_snapshot(snapshot_uid)
+        tags = image.get("RepoTags") or ()
+        return snapshot_uid not in self._commits and all(tag.endswith(unwanted) for tag in tags)
+
+    async def _remove(self, snapshot_uid: str, image_id: str) -> bool:
         images = self._engine.client.images
-        snapshot_uid = listed["Labels"].get(SNAPSHOT_LABEL)
-        if snapshot_uid and snapshot_uid not in self._commits:
-            with tolerating(NOT_FOUND, CONFLICT):
-                if not (await images.inspect(listed["Id"])).get("RepoTags"):
-                    return bool(await images.delete(listed["Id"], noprune=True))
+        with tolerating(NOT_FOUND, CONFLICT):
+            # Its commit may have ended since it was listed.
+            if self._is_deleted(snapshot_uid, await images.inspect(image_id)):
+                steps = await images.delete(image_id, noprune=True)
+                return any(step.get("Deleted") for step in steps)
         return False
 
     async def _settled(self, snapshot_uid: str) -> None:

@@ -13,9 +13,11 @@ class Images:
     def __init__(self, *ids):
         self.tags = {each: [] for each in ids}
         self.after_listing = lambda: None
+        self.listings = 0
 
     async def list(self, filters):
         untagged = [each for each, tags in self.tags.items() if not tags]
+        self.listings += 1
         self.after_listing()
         return [{"Id": each, "Labels": {SNAPSHOT_LABEL: each}} for each in untagged]
 
@@ -41,9 +43,10 @@ async def test_a_snapshot_that_gets_its_tag_after_it_was_listed_stays():
     assert list(images.tags) == ["new"]
 
 
-async def test_two_reclaims_do_not_delete_the_same_image():
+async def test_a_burst_of_reclaims_deletes_an_image_once_and_shares_its_listings():
     snapshots = snapshots_of(images := Images("deleted"))
 
-    await asyncio.gather(snapshots.reclaim(), snapshots.reclaim())
+    await asyncio.gather(*(snapshots.reclaim() for _ in range(50)))
 
     assert images.tags == {}
+    assert images.listings == 3
