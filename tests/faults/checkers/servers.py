@@ -12,6 +12,8 @@ from tests.harness.internet import TOKEN
 MOST_GROWTH_BYTES = 200 << 20
 """One burst of input is nearly this much, and a server that took it all would hold it twice."""
 
+_BINDING_SECONDS = 15
+"""How often a cluster looks at claims that it has not yet bound."""
 _NODE_RECOVERY_SECONDS = 120
 _SHARED_START_SECONDS = 5
 """A call may wait for a start that an earlier one began."""
@@ -89,6 +91,8 @@ def _is_explained(history, call):
 
 def _waited_for_recovery(history, call):
     """A start is tried again until its deadline. After the API server's restart, a node can seem dead."""
+    if "unbound immediate PersistentVolumeClaims" in call.failure.message:
+        return call.budget < _BINDING_SECONDS
     if "untolerated taint" in call.failure.message:
         faults, lasting = history.faults_of(RESTART_API_SERVER), _NODE_RECOVERY_SECONDS
     elif "launcher" in call.failure.message:
