@@ -51,6 +51,7 @@ class Images:
         self._names = names
         self._pulls: SharedPulls[Image] = SharedPulls(tasks)
         self._flattening = asyncio.Lock()
+        self._importing_empty = asyncio.Lock()
 
     async def get(self, reference: str, deadline: Deadline, report: Report = lambda _: None) -> Image:
         return await self._pulls.join(reference, lambda tell: self._fetch(reference, tell), deadline, report)
@@ -117,10 +118,10 @@ class Images:
 
     async def empty(self) -> str:
         name = self._names.flattened(references.SCRATCH)
-        if await self._inspect(name) is None:
-            await self._engine.import_archive(
-                io.BytesIO(EMPTY_TAR), name, f"LABEL {self._names.label_filter}"
-            )
+        async with self._importing_empty:
+            if await self._inspect(name) is None:
+                label = f"LABEL {self._names.label_filter}"
+                await self._engine.import_archive(io.BytesIO(EMPTY_TAR), name, label)
         return name
 
     async def _without_volumes(self, image_id: str, report: Report) -> str:
