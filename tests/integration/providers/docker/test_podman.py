@@ -13,6 +13,8 @@ pytestmark = pytest.mark.slow
 def test_a_sandbox_survives_its_server_a_stop_and_a_fork_and_leaves_nothing(backend_of, start_server, link):
     podman = backend_of("podman")
     server = start_server(podman, docker_link=link)
+    list_snapshots = partial(podman.engine.docker, "images", "--quiet", "--filter=label=sandkeeper.snapshot")
+    of_other_tests = set(list_snapshots().split())
     box = server.create(resources={"memory_bytes": 64 << 20, "cpus": 1, "max_processes": 50})
     box.output("x=kept; echo written >file")
     assert box.exec("tail /dev/zero").result.outcome == command_pb2.COMMAND_OUTCOME_OUT_OF_MEMORY
@@ -27,7 +29,7 @@ def test_a_sandbox_survives_its_server_a_stop_and_a_fork_and_leaves_nothing(back
     fork = server.create(snapshot_id=snapshot_id)
     assert fork.output("cat file") == "written\n"
 
-    [image] = podman.engine.docker("images", "--quiet", "--filter", "label=sandkeeper.snapshot").split()
+    [image] = set(list_snapshots().split()) - of_other_tests
     with fails_with("IMAGE_NOT_FOUND"):
         server.create(image=image)
     request = sandbox_service_pb2.DeleteSnapshotRequest(snapshot_id=snapshot_id)
