@@ -83,6 +83,10 @@ def _is_explained(history, call):
         return call.answered or call.failure.code is not StatusCode.UNKNOWN
     if call.reason == "BUILD_FAILED":
         return history.lost_own_sandbox(call)
+    if call.reason == "COMMAND_NOT_FOUND":
+        # A restore brings back a sandbox whose files were lost, without the records that were among them.
+        seen = {event.event_type for event in history.journal if event.sandbox_id == call.sandbox_id}
+        return "sandbox.restored" in seen and call.sandbox_id in history.struck_by(END_INSTANCE)
     if call.reason == "CAPACITY":
         return _waited_for_recovery(history, call)
     is_expected = call.reason in _EXPECTED_REASONS or call.reason in _ALSO_EXPECTED.get(call.method, ())
