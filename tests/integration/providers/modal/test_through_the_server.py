@@ -25,7 +25,7 @@ def test_a_restarted_server_adopts_a_sandbox_and_saves_it_before_its_lifetime_en
     request = ListLifecycleEventsRequest(sandbox_id=box.id, event_types=["sandbox.stopped"])
     assert len(server.sandboxes.ListLifecycleEvents(request, timeout=PATIENCE).events) == 2
     stored = [sandbox.definition.SerializeToString() for sandbox in modal.created()]
-    for image in modal.images.by_id.values():
+    for image in list(modal.images.by_id.values()):
         stored += [path.read_bytes() for path in image.root.rglob("*") if path.is_file()]
     assert not any(b"private-value" in data for data in stored)
 
