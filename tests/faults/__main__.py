@@ -85,8 +85,10 @@ def print_summary(history):
     print(f"{excused:10,}  got no answer, while a server or the clients waited for a core")
     print(f"{len(history.readings):,} readings, and {len(history.searches):,} searches for the credential")
     print(f"{len(history.kept_in_doubt)} sandboxes outlived a create that ran out just before a kill")
-    first, peak = max(history.memory.values(), key=lambda sizes: sizes[1] - sizes[0])
-    print(f"The server that grew most went from {first >> 20} MiB to {peak >> 20} MiB\n")
+    most = max(history.memory.values(), key=lambda use: use.peak - use.first)
+    print(f"The server that grew most went from {most.first >> 20} MiB to {most.peak >> 20} MiB")
+    longest = max((use.at_rest for use in history.memory.values()), key=len)
+    print(f"The longest-lived one's least MiB in each whole minute: {[size >> 20 for size in longest]}\n")
 
 
 def print_violations(history):

@@ -125,6 +125,26 @@ class Rollback:
 
 
 @dataclass
+class MemoryUse:
+    """Of one life of a server, in bytes."""
+
+    began: float
+    first: int
+    peak: int = 0
+    least_by_minute: dict[int, int] = field(default_factory=dict)
+
+    def note(self, time, size):
+        minute = int(time - self.began) // 60
+        self.peak = max(self.peak, size)
+        self.least_by_minute[minute] = min(size, self.least_by_minute.get(minute, size))
+
+    @property
+    def at_rest(self):
+        """Its least size in each whole minute, which a burst does not raise and a leak does."""
+        return list(self.least_by_minute.values())[:-1]
+
+
+@dataclass
 class History:
     operations: list[str] = field(default_factory=list)
     """The provider and kind of each. One operation may take several calls."""
@@ -134,8 +154,8 @@ class History:
     rollbacks: list[Rollback] = field(default_factory=list)
     starvation: list[tuple[float, float, float]] = field(default_factory=list)
     """From when, until when, and for how many seconds a server or the clients were waiting for a core."""
-    memory: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """By a server's pid, the bytes that it had in memory when it began to serve, and at its peak."""
+    memory: dict[int, MemoryUse] = field(default_factory=dict)
+    """By a server's pid, from when it began to serve."""
     kept_in_doubt: list[str] = field(default_factory=list)
     """Sandboxes that started just as their create ran out, at a server that was then killed."""
     given_up: list[str] = field(default_factory=list)

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 
+from tests.faults.history import MemoryUse
 from tests.faults.processes import all_pids, read_proc
 from tests.faults.providers.base import entries
 from tests.harness.pool import pooled_guests
@@ -60,8 +61,7 @@ def sampling(replicas, history):
             for pid in pids:
                 if pages := read_proc(pid, "statm").split():
                     size = int(pages[1]) * os.sysconf("SC_PAGE_SIZE")
-                    first, peak = history.memory.get(pid, (size, size))
-                    history.memory[pid] = first, max(peak, size)
+                    history.memory.setdefault(pid, MemoryUse(now, size)).note(now, size)
 
     thread = threading.Thread(target=sample)
     thread.start()

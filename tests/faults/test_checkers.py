@@ -14,7 +14,7 @@ from sandkeeper.v1.sandbox_service_pb2 import (
 from sandkeeper.v1.session_service_pb2 import ExecResponse
 from sandkeeper.v1.volume_service_pb2 import CreateVolumeResponse
 from tests.faults.checkers import violations, without_evidence
-from tests.faults.checkers.servers import MOST_GROWTH_BYTES
+from tests.faults.checkers.servers import MOST_GROWTH_BYTES, MOST_LASTING_GROWTH_BYTES
 from tests.faults.history import (
     AUDIT,
     CRASH_POSTGRES,
@@ -25,6 +25,7 @@ from tests.faults.history import (
     Call,
     Fault,
     History,
+    MemoryUse,
     Reading,
     Rollback,
     digest_of,
@@ -146,10 +147,17 @@ def lose_event_at_destroy(history):
     return first_call(history, "DestroySandbox")
 
 
+def add_server(history, growth_by_second):
+    use = history.memory[len(history.memory)] = MemoryUse(began=0, first=100 << 20)
+    for second, growth in ({0: 0} | growth_by_second).items():
+        use.note(second, use.first + growth)
+
+
 @pytest.fixture
 def history():
     """A sandbox does a little of everything. `later` inherits only what came before its snapshot."""
-    history = History(memory={1: (100 << 20, 150 << 20)}, searches=[("a guest's memory", False)])
+    history = History(searches=[("a guest's memory", False)])
+    add_server(history, {30: MOST_GROWTH_BYTES, 70: MOST_LASTING_GROWTH_BYTES, 130: MOST_GROWTH_BYTES})
     add_sandbox(history, "a")
     add_call(history, "WriteFile", sandbox_id="a", path="files/f", size=10)
     add_call(history, "StartCommand", sandbox_id="a", command_id="background")
@@ -249,7 +257,10 @@ DOCTORED = {
         "in an event": lambda h: add_event(h, "a", "egress.refused", message=TOKEN),
         "in an error": lambda h: add_call(h, "Exec", failure=Failure(reason="LINK_LOST", message=TOKEN)),
     },
-    "memory_is_bounded": {"grew": lambda h: h.memory.update({2: (1, 2 + MOST_GROWTH_BYTES)})},
+    "memory_is_bounded": {
+        "took a whole burst": lambda h: add_server(h, {1: MOST_GROWTH_BYTES + 1, 2: 0}),
+        "leaked slowly": lambda h: add_server(h, {second: second << 17 for second in range(1200)}),
+    },
     "nothing_else_goes_wrong": {
         "internal error": lambda h: add_error(h, "INTERNAL"),
         "record lost": lambda h: add_error(h, "COMMAND_NOT_FOUND"),

@@ -9,8 +9,13 @@ from grpc import StatusCode
 from tests.faults.history import END_INSTANCE, KILL_GUEST, KILL_LAUNCHER, RESTART_API_SERVER, STALL_LAUNCHER
 from tests.harness.internet import TOKEN
 
-MOST_GROWTH_BYTES = 200 << 20
-"""One burst of input is nearly this much, and a server that took it all would hold it twice."""
+MOST_GROWTH_BYTES = 384 << 20
+"""A server that took all of one burst of input would hold at least this, which is twice the burst.
+
+One that keeps the bounds of docs/load.md may hold 224 MiB of it: a window for each of 64 writers, and twice
+the 16 requests that are being read and the 32 MiB in flight. Its other work comes on top.
+"""
+MOST_LASTING_GROWTH_BYTES = 128 << 20
 
 _BINDING_SECONDS = 15
 """How often a cluster looks at claims that it has not yet bound."""
@@ -53,9 +58,12 @@ def no_credential_is_revealed(history):
 
 
 def memory_is_bounded(history):
-    for pid, (first, peak) in history.memory.items():
-        if peak - first > MOST_GROWTH_BYTES:
-            yield f"the server {pid} grew from {first >> 20} MiB to {peak >> 20} MiB"
+    for pid, use in history.memory.items():
+        growth = f"the server {pid} grew from {use.first >> 20} MiB"
+        if use.peak - use.first > MOST_GROWTH_BYTES:
+            yield f"{growth} to {use.peak >> 20} MiB"
+        if (lasting := max(use.at_rest, default=0)) - use.first > MOST_LASTING_GROWTH_BYTES:
+            yield f"{growth} to {lasting >> 20} MiB, and stayed there for a minute"
 
 
 def nothing_else_goes_wrong(history):
