@@ -3,12 +3,13 @@
 import json
 import os
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from sandkeeper.v1 import command_pb2
+from tests.conftest import scratch_directory
 from tests.harness.server import fails_with
 from tests.harness.waiting import wait_for
 from tests.integration.local.conftest import LEVELS, capabilities_of, shared_server
@@ -39,11 +40,16 @@ def host_server(user):
 
 
 @pytest.fixture
-def in_usr():
-    """A directory of the test's own among the host's tools."""
-    with tempfile.TemporaryDirectory(dir="/usr/local", prefix="sandkeeper-test-") as directory:
-        os.chmod(directory, 0o755)
-        yield Path(directory)
+def tools():
+    """A tool directory of the test's own. A change to the host's would empty the pools of other tests."""
+    with scratch_directory() as directory:
+        (directory / "bin").mkdir(mode=0o755)
+        yield directory
+
+
+@pytest.fixture
+def server_with_tools(tools, own_server):
+    return partial(own_server, local_tool_directories=["/usr", "/bin", "/sbin", "/lib", "/lib64", tools])
 
 
 def fork(create, box):
@@ -96,36 +102,36 @@ def test_the_hosts_files_can_be_edited_only_where_doctor_says_so(create, host_se
 
 
 @pytest.mark.parametrize("settings", [{}, {"local_uid": 65534}], ids=["default", "nobody"])
-def test_root_reads_none_of_the_hosts_private_files_among_its_tools(in_usr, own_server, settings):
-    (in_usr / "shut").mkdir(0o700)
+def test_root_reads_none_of_the_hosts_private_files_among_its_tools(tools, server_with_tools, settings):
+    (tools / "shut").mkdir(0o700)
     for name, mode, owner in [
         ("public", 0o644, 0),
         ("key", 0o600, 0),
         ("theirs", 0o600, 1000),
         ("group", 0o640, 0),
     ]:
-        (in_usr / name).write_text(f"{name}\n")
-        (in_usr / name).chmod(mode)
-        os.chown(in_usr / name, owner, owner)
-    (in_usr / "shut/inside").write_text("inside\n")
-    script = f"""cd {in_usr}; chmod -R a+rX .; chown -R 0 .; ln key link; mv group moved
+        (tools / name).write_text(f"{name}\n")
+        (tools / name).chmod(mode)
+        os.chown(tools / name, owner, owner)
+    (tools / "shut/inside").write_text("inside\n")
+    script = f"""cd {tools}; chmod -R a+rX .; chown -R 0 .; ln key link; mv group moved
     cat public key theirs group link moved shut/inside; ls shut; :"""
 
-    assert own_server(**settings).create().output(script, user="root") == "public\n"
+    assert server_with_tools(**settings).create().output(script, user="root") == "public\n"
 
 
 @pytest.mark.parametrize("user", ["root"], indirect=True)
-def test_a_file_that_is_mounted_among_the_tools_hides_the_one_beneath(in_usr, own_server):
+def test_a_file_that_is_mounted_among_the_tools_hides_the_one_beneath(tools, server_with_tools):
     for name in ("beneath", "mounted"):
-        (in_usr / name).write_text(f"{name}\n")
-    point = in_usr / "beneath"
-    server = own_server()
+        (tools / name).write_text(f"{name}\n")
+    point = tools / "beneath"
+    server = server_with_tools()
     box = server.create()
     box.output(f"ln -sf /etc/hostname {point}", user="root")
     box.call("StopSandbox")
     server.stop()
 
-    mount = f'mount --bind {in_usr}/mounted {point} && exec "$@"'
+    mount = f'mount --bind {tools}/mounted {point} && exec "$@"'
     server.command = ("unshare", "-m", "sh", "-c", mount, "sh", sys.executable, "-m", "sandkeeper_server")
     server.start()
 
@@ -133,12 +139,13 @@ def test_a_file_that_is_mounted_among_the_tools_hides_the_one_beneath(in_usr, ow
     assert box.output(f"cat {point}") == "sandbox\n"
 
 
-def test_a_sandbox_started_after_the_host_installs_a_program_has_it(create):
-    create().output("! type sandkeeper-test-program")
+def test_a_sandbox_started_after_the_host_installs_a_program_has_it(tools, server_with_tools):
+    server, program = server_with_tools(), tools / "bin/newcomer"
+    server.create().output("! type newcomer")
 
-    with tempfile.NamedTemporaryFile(dir="/usr/local/bin", prefix="sandkeeper-test-") as program:
-        os.chmod(program.name, 0o755)
-        assert create().output(f"ls {program.name}") == f"{program.name}\n"
+    program.touch(0o755)
+
+    assert server.create().output("type -p newcomer") == f"{program}\n"
 
 
 def test_root_is_nobody_on_the_host_and_cannot_reach_past_its_namespaces(create, host_server):
