@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import warnings
 from asyncio import sleep
 from unittest import mock
 
@@ -208,12 +209,14 @@ async def test_files_that_a_provider_did_not_find_are_given_up_only_by_a_rollbac
     assert await world.write("b") == ["a", "b"]
 
 
-@pytest.mark.filterwarnings("error")
 @simulated
 async def test_a_destroy_that_runs_out_of_time_between_steps_leaves_no_work_unawaited(world, monkeypatch):
     await world.create()
     monkeypatch.setattr(Placement, "other_host", lambda *_: sleep(2))
-    with refused("DEADLINE_EXCEEDED"):
-        await world.call("destroy", within=1)
-    gc.collect()
+    gc.collect()  # What earlier tests have left may warn too.
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        with refused("DEADLINE_EXCEEDED"):
+            await world.call("destroy", within=1)
+        gc.collect()
+    assert [str(warning.message) for warning in warned] == []
     assert world.record().state is State.RUNNING
