@@ -29,6 +29,7 @@ def test_a_full_screen_program_redraws_at_a_resize(box):
     program = """
 import curses
 def show(screen):
+    screen.timeout(100)  # Without one, getch misses a resize that comes between its drawing and its read.
     while True:
         screen.clear()
         screen.addstr(0, 0, "size %dx%d" % screen.getmaxyx())

@@ -62,7 +62,7 @@ def test_a_terminal_takes_keys_and_sizes_and_ends_with_its_page(box, page, visit
     press(page, "Open a terminal")
     screen = page.locator(".xterm-rows")
     expect(screen).to_contain_text("$")
-    page.keyboard.type("echo $((6 * 7))é; tput cols >before; sleep 1000\n")
+    page.keyboard.type("tput cols >before; sh -c 'echo $((6 * 7))é; exec sleep 1000'\n")
     expect(screen).to_contain_text("42é")
     page.set_viewport_size({"width": 600, "height": 700})
     page.keyboard.press("Control+C")
