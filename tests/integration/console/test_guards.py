@@ -78,7 +78,8 @@ def test_a_terminals_socket_needs_the_token_and_the_origin(console, box):
 
 def test_it_listens_on_one_loopback_address(console):
     with socket.socket() as other:
-        other.bind(("127.0.0.2", urlsplit(console.origin).port))  # This fails beside a wildcard listener.
+        # This fails beside a wildcard listener. No other test has ports on this address.
+        other.bind(("127.0.0.77", urlsplit(console.origin).port))
 
 
 def test_a_download_works_once_and_is_not_a_page(console, box):

@@ -1,6 +1,9 @@
 """Where a credential goes, where it does not, and how it follows a sandbox through its life."""
 
 import base64
+import os
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -223,6 +226,15 @@ def test_a_wake_and_a_restore_keep_the_authority_and_a_fork_has_its_own(client, 
     assert "ca-bundle" not in client.run_once(search, snapshot_id=snapshot.snapshot_id).stdout
 
 
+def files_in(directory):
+    """Each with its content. A running server and its guests may remove some meanwhile."""
+    for parent, _, names in os.walk(directory):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                if path.is_file() and not path.is_symlink():
+                    yield path, path.read_bytes()
+
+
 @pytest.fixture
 def collector():
     with Collector() as collector:
@@ -252,8 +264,7 @@ def test_the_value_is_nowhere_but_in_the_request_and_outlasts_the_server_and_its
         assert TOKEN not in inside + repr([events, box.logs()]) + server.log()
         assert TOKEN.encode() not in collector.everything()
         assert "PRIVATE KEY" not in inside
-    stored = [path for path in server.data_dir.rglob("*") if path.is_file() and not path.is_symlink()]
-    assert not [path for path in stored if TOKEN.encode() in path.read_bytes()]
+    assert not [path for path, content in files_in(server.data_dir) if TOKEN.encode() in content]
 
 
 @needs_curl
