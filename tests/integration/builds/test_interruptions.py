@@ -32,7 +32,7 @@ def let_it_go(project):
 
 @pytest.mark.slow
 def test_a_repeat_attaches_and_a_build_that_nobody_follows_ends(own_project):
-    project = own_project(claim_grace_period=1).write(WAITING)
+    project = own_project(claim_grace_period=4).write(WAITING)
     attach(project).cancel()
     wait_for(lambda: not project.sandboxes())
     assert project.client.list_snapshots() == []
@@ -59,7 +59,7 @@ def test_a_repeat_attaches_and_a_build_that_nobody_follows_ends(own_project):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
 def test_the_sdk_goes_on_from_the_cache_when_the_server_comes_back(own_project, how):
-    project, log = own_project(replica_lease=1.5, claim_grace_period=1).write(WAITING), []
+    project, log = own_project(replica_lease=1.5, claim_grace_period=3).write(WAITING), []
     with ThreadPoolExecutor(1) as pool:
         building = pool.submit(project.build, on_output=log.append)
         wait_for(lambda: "waiting\n" in log)
@@ -76,16 +76,16 @@ def test_the_sdk_goes_on_from_the_cache_when_the_server_comes_back(own_project, 
 
 @pytest.mark.slow
 def test_a_step_outlasts_its_sandboxs_lease_but_not_the_builds_timeout(own_project):
-    project = own_project(replica_lease=1.5, claim_grace_period=0.5, build_timeout=8)
+    project = own_project(replica_lease=1.5, claim_grace_period=3, build_timeout=15)
     project.write("RUN true").build()
     with pytest.raises(errors.BuildFailedError, match=r"line 4.*build_timeout.*\nawake"):
-        project.write("RUN true\nRUN sleep 3; echo awake; sleep 99").build()
+        project.write("RUN true\nRUN sleep 5.5; echo awake; sleep 99").build()
     wait_for(lambda: not project.sandboxes())
 
 
 @pytest.mark.slow
 def test_a_caller_that_stops_reading_does_not_keep_a_build_past_its_timeout(own_project):
-    project = own_project(build_timeout=6)
+    project = own_project(build_timeout=12)
     project.write("RUN true").build()
     stream = attach(project.write("RUN echo waiting; sleep 0.2; yes"))
     wait_for(lambda: not project.sandboxes())

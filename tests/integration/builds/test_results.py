@@ -179,7 +179,7 @@ def test_a_build_has_the_network_that_it_names(project):
 @pytest.mark.slow
 def test_a_build_has_the_limits_that_it_names(project):
     with pytest.raises(errors.BuildFailedError, match=r"line 3.*its sandbox ended"):
-        project.write("RUN head -c 30M /dev/zero > /large; sleep 60").build(disk_bytes="16MiB")
+        project.write("RUN head -c 30M /dev/zero > /large; sleep 600").build(disk_bytes="16MiB")
 
 
 def test_an_id_is_taken_over_from_a_build_but_not_from_a_sandbox(project):

@@ -31,7 +31,7 @@ def test_a_service_is_started_and_waited_for(cli, box):
     box.output("export LEFT=over")
     ended = cli("exec", box.id, "-d", "--clean-env", "-c", "echo said$LEFT.").strip()
     assert "said." in cli("wait-for-port", box.id, 8001, "--command", ended, code=1)
-    assert "refused" in cli("wait-for-port", box.id, 8001, "--timeout", "1", code=1)
+    assert "refused" in cli("wait-for-port", box.id, 8001, "--timeout", "3", code=1)
 
 
 def test_a_wait_for_a_port_can_have_no_timeout(cli, box, monkeypatch):

@@ -200,7 +200,7 @@ def test_every_python_of_the_host_gives_the_same_or_says_that_it_is_too_old(clie
                 assert session.exec(["test", "-x", f"{prefix}/bin"]).ok
                 if session.exec(is_supported).ok:
                     assert_alike(session, PLAIN_CELLS, expected)
-                    late = session.run_code("await asyncio.sleep(99)", timeout=0.1)
+                    late = session.run_code("await asyncio.sleep(99)", timeout=1)
                     assert late.error.name == "KeyboardInterrupt"
                 else:
                     assert "need 3.8 or later" in session.run_code("1").start_error

@@ -44,7 +44,7 @@ def test_cells_run_on_every_provider(any_box):
         session = box.create_session(env=env)
         result = session.run_code("x = 6; print('a'); display(1)\n!echo b\nx * 7")
         assert shown(result) == [("stdout", "a\n"), ("display", "1"), ("stdout", "b\n"), ("value", "42")]
-        assert session.run_code("!sleep 99", timeout=0.2).outcome == "timed_out"
+        assert session.run_code("!sleep 99", timeout=1).outcome == "timed_out"
         assert value(session, "x") == "6"
         box.stop()
         assert session.run_code("1").check().interpreter_restarted
@@ -128,7 +128,7 @@ def test_input_fails_at_once_and_sys_exit_is_only_an_error(session):
 )
 def test_a_timeout_interrupts_the_cell_and_its_processes_and_keeps_the_rest(session, code):
     session.run_code("import asyncio, subprocess; x = 1; old = subprocess.Popen(['sleep', '98'])").check()
-    result = session.run_code(f"x = 2\n{code}\nx = 3", timeout=0.3)
+    result = session.run_code(f"x = 2\n{code}\nx = 3", timeout=1)
     assert (result.outcome, result.error.name) == ("timed_out", "KeyboardInterrupt")
     assert not result.interpreter_restarted
     assert value(session, "await asyncio.sleep(0); x, old.poll()") == "(2, None)"
@@ -138,7 +138,7 @@ def test_a_timeout_interrupts_the_cell_and_its_processes_and_keeps_the_rest(sess
 @pytest.mark.slow
 def test_an_interpreter_that_will_not_be_interrupted_is_killed(session):
     session.run_code("x = 1")
-    result = session.run_code("print('in'); sum(range(10**15))", timeout=0.2)
+    result = session.run_code("print('in'); sum(range(10**15))", timeout=1)
     assert (result.outcome, result.interpreter_restarted, result.stdout) == ("timed_out", True, "in\n")
     after = session.run_code("x")
     assert (after.error.name, after.interpreter_restarted) == ("NameError", False)

@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 from sandkeeper.v1 import command_pb2
 from sandkeeper_guest.protocol import limits
 from tests.harness.commands import (
@@ -137,11 +139,14 @@ def test_a_write_after_a_stop_is_told_that_the_input_has_ended(box):
         write(box, command_id, b"def", offset=3)
 
 
-def test_a_write_that_timed_out_can_be_resumed(box):
+@pytest.mark.slow
+def test_a_write_that_timed_out_can_be_resumed(start_server):
+    """The deadline is the server's, because a client's own timer can come before the answer."""
+    box = start_server(default_deadline=2.5).create()
     data = bytes(range(251)) * 4000
     command_id = start(box, "mkfifo gate; touch up; read x <gate; cat", open_stdin=True)
     with fails_with("DEADLINE_EXCEEDED"):
-        write(box, command_id, data, offset=0, deadline=2.5)
+        write(box, command_id, data, offset=0, deadline=None)
     wait_for_file(box, "up")
     box.output("echo >gate")
     assert write(box, command_id, data, offset=0, close=True) == len(data)

@@ -184,11 +184,15 @@ def test_waiting_for_a_port_ends_with_the_command_and_quotes_the_end_of_its_outp
         assert failure.metadata["exit_code"] == "3"
 
 
-def test_a_wait_that_runs_out_says_how_the_last_attempt_failed(box):
+@pytest.mark.slow
+def test_a_wait_that_runs_out_says_how_the_last_attempt_failed(start_server):
+    """The deadline is the server's, because a client's own timer can come before the answer."""
+    box = start_server(default_deadline=3).create()
+
     def overdue(**fields):
         request = pb.WaitForPortRequest(sandbox_id=box.id, port=8123, **fields)
         with fails_with("DEADLINE_EXCEEDED") as failure:
-            box.server.sandboxes.WaitForPort(request, timeout=1)
+            box.server.sandboxes.WaitForPort(request)
         return failure.message
 
     box.output("true")

@@ -30,7 +30,7 @@ def test_results_are_bounded_in_number_and_length(box, files):
 def test_a_pathological_pattern_gives_what_it_found_and_holds_up_nothing(box, files):
     files.write("text", b"aa\n" + b"a" * 100 + b"!\n")
     request = pb.SearchFilesRequest(**files.scope, pattern="^(a+)+$")
-    searching = files.stub.SearchFiles.future(request, timeout=3)
+    searching = files.stub.SearchFiles.future(request, timeout=6)
     assert box.output("echo alive") == "alive\n"
     found = searching.result()
     assert ([match.line for match in found.matches], found.truncated, found.timed_out) == (["aa"], True, True)

@@ -77,6 +77,12 @@ async def registry(serving):
         yield registry
 
 
+@pytest.fixture
+def strict_order(monkeypatch):
+    """Otherwise an attempt that takes a second is overtaken by the next."""
+    monkeypatch.setattr("sandkeeper_server.events.webhooks.courier._ORDER_SECONDS", 3600)
+
+
 def soon():
     return Deadline.after(60)
 
@@ -100,6 +106,7 @@ def positions(posts):
     return [posted.event["position"] for posted in posts]
 
 
+@pytest.mark.usefixtures("strict_order")
 async def test_a_webhook_gets_its_tenants_later_matching_events_in_order(database, registry, receiver):
     await append(database, labels={"team": "a"})
     secret = await subscribe(registry, receiver, labels={"team": "a"})
@@ -111,6 +118,7 @@ async def test_a_webhook_gets_its_tenants_later_matching_events_in_order(databas
     assert all(posted.verifies(secret) for posted in receiver.posts)
 
 
+@pytest.mark.usefixtures("strict_order")
 async def test_a_retry_honours_retry_after_is_signed_afresh_and_blocks_nothing(
     database, registry, receiver, clock
 ):
@@ -201,6 +209,7 @@ async def test_after_a_rotation_both_secrets_sign_until_the_overlap_ends(databas
     assert await next_delivery_verifies(second, third) == [False, True]
 
 
+@pytest.mark.usefixtures("strict_order")
 async def test_an_attempt_that_a_shutdown_interrupts_is_made_again(database, serving, receiver):
     receiver.answer = receiver.hang
     async with serving() as registry:
