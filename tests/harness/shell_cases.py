@@ -27,8 +27,13 @@ class Containing(str):
         return str(self) in other
 
 
-def timing_out(script, stdout="", **expected):
-    return Step(script, stdout, ANY, outcome="TIMED_OUT", timeout=0.5, **expected)
+def timing_out(script, stdout="", timeout=0.5, **expected):
+    return Step(script, stdout, ANY, outcome="TIMED_OUT", timeout=timeout, **expected)
+
+
+def timing_out_midway(script, stdout="", **expected):
+    """The case depends on what the script does before it hangs, so a busy machine gets time for that."""
+    return timing_out(script, stdout, timeout=3, **expected)
 
 
 def survives(*steps):
@@ -92,7 +97,7 @@ REPORTED = {
     "exec ends the command": survives(Step("exec echo last", "last\n", restarted=True)),
     "exit trap runs": survives(Step("trap 'echo bye' EXIT; exit 3", "bye\n", 3, restarted=True)),
     "redirection ends with its command": [Step("exec >log; echo hidden"), Step("cat log", "hidden\n")],
-    "timeout keeps output and state": survives(timing_out("printf part; sleep 99; echo no", "part")),
+    "timeout keeps output and state": survives(timing_out_midway("printf part; sleep 99; echo no", "part")),
     "timeout of a loop of builtins": survives(timing_out("while :; do :; done; echo no")),
     "timeout kills every descendant and only those": [
         Step("sleep 771 & keep=$!"),
@@ -189,7 +194,7 @@ TRAPS = {
     ],
     "CHLD": survives(Step("trap 'echo child' CHLD; /bin/true", ANY), Step("/bin/true")),
     "every signal ignored": survives(
-        timing_out("trap '' {1..31} {34..64}; while :; do :; done", restarted=True)
+        timing_out_midway("trap '' {1..31} {34..64}; while :; do :; done", restarted=True)
     ),
 }
 
@@ -275,8 +280,12 @@ SURROUNDINGS = {
         Step("ulimit -c 0 -s 512; f(){ f; }; f", "", 139, outcome="SIGNALED", restarted=True)
     ),
     "a later command hears nothing of jobs": survives(
-        Step("(sleep .1; echo late; echo late >&2) & sleep 9 & kill -9 $!; sleep 0", stderr=ANY),
-        Step("sleep .3"),
+        Step(
+            """mkfifo go said; (read x <go; echo late; echo late >&2; echo >said) &
+            sleep 9 & kill -9 $!; while kill -0 $!; do sleep 0; done; sleep 0""",
+            stderr=ANY,
+        ),
+        Step("echo >go; read x <said; sleep .3"),
     ),
     "wait does not wait for the guest": [Step("wait; jobs; echo ${!-none}", "none\n")],
 }
@@ -321,22 +330,22 @@ TIMEOUTS = {
     "in a command substitution": survives(timing_out('echo "no$(sleep 9)"')),
     "in a read": survives(timing_out("mkfifo p; read x <p; echo no")),
     "in strict mode": survives(timing_out("set -euo pipefail; trap 'echo no' ERR; sleep 9 | cat; echo no")),
-    "in a program that the shell became": survives(timing_out("exec sleep 9", restarted=True)),
+    "in a program that the shell became": survives(timing_out_midway("exec sleep 9", restarted=True)),
     "of a child that ignores SIGTERM": survives(
-        timing_out("sh -c 'trap \"\" TERM; echo e >&2; sleep 9'; echo no", stderr="e\n")
+        timing_out_midway("sh -c 'trap \"\" TERM; echo e >&2; sleep 9'; echo no", stderr="e\n")
     ),
     "of a stopped child": survives(timing_out("sh -c 'kill -STOP $$'; echo no")),
     "lets a child clean up": [
-        timing_out("sh -c 'trap \"echo clean; exit\" TERM; sleep 9 & wait'", "clean\n")
+        timing_out_midway("sh -c 'trap \"echo clean; exit\" TERM; sleep 9 & wait'", "clean\n")
     ],
     "keeps the command's changes and earlier jobs": [
         Step("sleep 99 & exec 7>f"),
-        timing_out("w=2; sleep 98 & wait"),
+        timing_out_midway("w=2; sleep 98 & wait"),
         Step("echo $? $w; echo x >&7; jobs | wc -l", "143 2\n1\n"),
     ],
     "spares what an earlier job starts meanwhile": [
         Step("mkfifo go; (read x <go; sleep 771 &) &"),
-        timing_out("echo >go; env -i setsid -f sleep 772; (ulimit -Sx 5; sleep 773)"),
+        timing_out_midway("echo >go; env -i setsid -f sleep 772; (ulimit -Sx 5; sleep 773)"),
         Step(SLEEPERS, "sleep 771\n"),
     ],
 }
