@@ -1,7 +1,6 @@
 """A real S3-compatible server on loopback: SeaweedFS."""
 
 import json
-import socket
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from tests.cluster import program
+from tests.harness.server import free_port
 from tests.harness.waiting import wait_for
 
 BUCKET = "saved"
@@ -50,11 +50,7 @@ def running_s3():
     """It has one bucket, `BUCKET`, which is empty."""
     weed = program("weed")
     with tempfile.TemporaryDirectory(prefix="sk-s3-") as directory, ExitStack() as stack:
-        with ExitStack() as taken:
-            names = [f"{name}.port{kind}" for name in _PORTS for kind in ("", ".grpc")]
-            ports = {
-                n: taken.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for n in names
-            }
+        ports = {f"{name}.port{kind}": free_port() for name in _PORTS for kind in ("", ".grpc")}
         key = dict(zip(("accessKey", "secretKey"), CREDENTIALS.values(), strict=True))
         identity = {"name": "tester", "credentials": [key], "actions": ["Admin", "Read", "Write", "List"]}
         Path(directory, "s3.json").write_text(json.dumps({"identities": [identity]}))

@@ -50,7 +50,7 @@ def clean_environment(**extra):
 _port_numbers = itertools.count(os.getpid())
 
 
-def _free_port():
+def free_port():
     """A port that the kernel picked could go to an outgoing connection while its server is down.
 
     These lie below the kernel's range, and each test process has its own.
@@ -88,7 +88,7 @@ class Server:
     def start(self, *arguments):
         self.directory.mkdir(parents=True, exist_ok=True)
         if self.settings["listen"] == "127.0.0.1:0":
-            self.settings["listen"] = f"127.0.0.1:{_free_port()}"
+            self.settings["listen"] = f"127.0.0.1:{free_port()}"
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(
                 [*self.command, *arguments],
