@@ -149,7 +149,7 @@ class Container:
             )
         killed.cancel()
         code = await exited
-        for ended in self.execs.values():
+        for ended in list(self.execs.values()):  # An exec may still arrive meanwhile.
             ended.process.stdin.close()
             await ended.process.wait()
         self.execs.clear()
