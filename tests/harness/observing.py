@@ -1,6 +1,7 @@
 """What a caller can see of a sandbox on the real server, in forms that are easy to compare."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from sandkeeper.v1.event_pb2 import ListLifecycleEventsRequest
@@ -33,6 +34,15 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def read_each(directory, read):
+    """`read(path)` for each entry of a directory in /proc, but for those that vanish meanwhile."""
+    found = []
+    for path in Path(directory).iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found.append(read(path))
+    return found
 
 
 def traces_of(server, uid):

@@ -142,9 +142,11 @@ def test_secrets_are_in_no_file_log_event_or_argument_list(start_server):
     box.call("UpdateSandbox", secret_env={"SECOND": secrets[2]})
     assert box.output("echo ${#FIRST} ${#OWN} ${#SECOND}") == "0 0 24\n"
     box.call("CreateSnapshot")
-    seen = [read_if_there(path) for path in Path("/proc").glob("[0-9]*/cmdline")]
+    seen = [read_if_there(path / "cmdline") for path in Path("/proc").glob("[0-9]*")]
     box.call("StopSandbox")
-    seen += [read_if_there(path) for path in server.directory.rglob("*") if path.is_file()]
+    # Unlike `rglob`, `walk` passes over a directory that the server removes meanwhile.
+    paths = [Path(parent, name) for parent, _, names in os.walk(server.directory) for name in names]
+    seen += [read_if_there(path) for path in paths if path.is_file()]
     seen.append(str(box.get()).encode() + str(box.call("GetLogs")).encode())
     assert [secret for secret in secrets if any(secret.encode() in data for data in seen)] == []
 

@@ -158,7 +158,8 @@ async def test_small_calls_share_a_worker_that_holds_nothing_between_them(tmp_pa
         assert await read(files, "file") == b"three"
         assert workers_of(bare) == [worker]
         if os.getuid() == 0:
-            assert sorted(os.listdir(f"/proc/{worker}/fd")) == ["0", "1", "2", "3"]
+            # After its answer it opens one more file, to measure its memory.
+            await eventually(lambda: sorted(os.listdir(f"/proc/{worker}/fd")) == ["0", "1", "2", "3"], 5)
 
 
 @pytest.mark.slow

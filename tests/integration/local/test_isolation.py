@@ -7,6 +7,7 @@ from sandkeeper_server.providers.local.forks import ROOT_CAPABILITIES
 from sandkeeper_server.providers.local.processes import with_argument
 from tests.conftest import scratch_directory
 from tests.harness.needs import needs_program
+from tests.harness.observing import read_each
 from tests.harness.pool import cgroup_name, pooled_guests
 from tests.harness.waiting import wait_for
 from tests.integration.local.conftest import LEVELS
@@ -232,10 +233,10 @@ def test_creating_and_destroying_leaves_the_servers_descriptors_and_children_as_
     def held():
         pooled = pooled_guests(host_server.data_dir)
         proc = Path(f"/proc/{host_server.process.pid}")
-        targets = [os.path.realpath(path) for path in proc.glob("fd/*")]
+        targets = read_each(proc / "fd", os.readlink)
         # The database's pool may open one more connection at any time.
         descriptors = [name for name in targets if Path(name).parent != host_server.data_dir]
-        children = "".join(path.read_text() for path in proc.glob("task/*/children"))
+        children = "".join(read_each(proc / "task", lambda task: (task / "children").read_text()))
         return len(descriptors) - len(pooled), children
 
     host_server.create().destroy()

@@ -14,6 +14,7 @@ from sandkeeper import errors
 from sandkeeper_guest.launcher import shares
 from tests.conftest import scratch_directory
 from tests.harness import ordinary_user
+from tests.harness.observing import read_each
 from tests.harness.server import Backend, clean_environment, fails_with
 from tests.harness.waiting import PATIENCE, wait_for
 from tests.integration.local.conftest import LEVELS, capabilities_of, server_run_by
@@ -151,7 +152,7 @@ def test_a_read_only_directory_holds_against_root_and_leads_nowhere_else(client,
         assert "Read-only" in box.exec("touch /in/given", user=strongest_user).stderr
         assert box.exec("cat /in/given; ls /in/up/ || echo nowhere").stdout == "from the host\nnowhere\n"
         if os.geteuid() == 0:
-            assert not [path for path in Path(f"/proc/{box.info.pid}/fd").iterdir() if path.samefile(project)]
+            assert not any(read_each(f"/proc/{box.info.pid}/fd", project.samefile))
 
 
 def test_only_directories_under_the_roots_are_mounted_and_never_the_servers_own(host_server, project):

@@ -1,5 +1,7 @@
 """A sandbox needs its snapshot's image for as long as it has a container."""
 
+from contextlib import suppress
+
 import pytest
 
 from sandkeeper_server.providers.docker.names import SANDBOX_LABEL, SNAPSHOT_LABEL
@@ -29,6 +31,11 @@ def test_a_stopped_sandbox_can_be_copied_after_its_snapshot_is_deleted(backend_o
     def images():
         return set(engine.docker("images", "--all", "--quiet", f"--filter=label={SNAPSHOT_LABEL}").split())
 
+    def leaves_no_image():
+        # Podman fails to list its images while one is being removed.
+        with suppress(AssertionError):
+            return images() <= before
+
     before = images()
     copy, snapshot_id, image = stopped_copy(server, engine)
     send(server, "DeleteSnapshot", PATIENCE, snapshot_id=snapshot_id)
@@ -43,7 +50,7 @@ def test_a_stopped_sandbox_can_be_copied_after_its_snapshot_is_deleted(backend_o
     copy.destroy()
     send(server, "DeleteSnapshot", PATIENCE, snapshot_id=second_id)
     second.destroy()
-    wait_for(lambda: images() <= before)
+    wait_for(leaves_no_image)
 
 
 def test_a_sandbox_wakes_after_a_restart_though_its_image_is_gone(backend_of, start_server):
