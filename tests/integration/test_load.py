@@ -189,9 +189,11 @@ def test_calls_that_end_work_overtake_a_backlog_of_others(server):
             server.sandboxes.StopSandbox.future(sandboxes.StopSandboxRequest(**missing), PATIENCE),
             server.sandboxes.DestroySandbox.future(sandboxes.DestroySandboxRequest(**missing), PATIENCE),
         ]
+        ended = []
+        for call in (*backlog, *urgent):
+            call.add_done_callback(ended.append)
 
-    for call in urgent:
-        call.exception()
+    wait_for(lambda: len(ended) == len(backlog) + len(urgent))
 
-    assert not all(call.done() for call in backlog[:800])
+    assert max(map(ended.index, urgent)) < max(map(ended.index, backlog[:800]))
     assert {failure_of(call.exception()).reason for call in backlog} == {"SANDBOX_NOT_FOUND"}

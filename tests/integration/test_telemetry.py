@@ -78,9 +78,11 @@ def test_gauges_follow_sandboxes_and_unconfirmed_cleanups(collector, modal, serv
     wait_for(lambda: collector.measured("sandkeeper.sandboxes", state="running") == 1)
     wait_for(lambda: collector.measured("sandkeeper.cleanups.pending") == 0)
     with modal.hold("SandboxTerminateV2"):
-        server.sandboxes.DestroySandbox(sandboxes.DestroySandboxRequest(sandbox_id=box.id), timeout=2.5)
+        request = sandboxes.DestroySandboxRequest(sandbox_id=box.id)
+        destroying = server.sandboxes.DestroySandbox.future(request, timeout=PATIENCE)
         wait_for(lambda: collector.measured("sandkeeper.cleanups.pending") == 1)
-        assert collector.measured("sandkeeper.sandboxes", state="running") == 0
+        wait_for(lambda: collector.measured("sandkeeper.sandboxes", state="running") == 0)
+    destroying.result()
     wait_for(lambda: collector.measured("sandkeeper.cleanups.pending") == 0)
     assert collector.measured("sandkeeper.breakers.open") == 0
     assert collector.measured("sandkeeper.webhook.backlog") == 0

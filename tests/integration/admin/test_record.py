@@ -110,7 +110,7 @@ def test_a_key_that_calls_too_often_is_told_when_to_come_back(start_server):
 
 
 def test_the_sdk_waits_for_its_turn_and_runs_each_call_once(start_server):
-    server = start_server(key_rate_limit=10, key_rate_burst=1, ephemeral=True)
+    server = start_server(key_rate_limit=2, key_rate_burst=1, ephemeral=True)
     with sandkeeper.Client(server.address) as client, client.sandbox() as box:
         box.files.write("lines", "")
         for _ in range(3):

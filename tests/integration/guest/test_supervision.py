@@ -150,7 +150,7 @@ async def test_a_shutdown_warns_every_process_and_then_kills_it(tmp_path, bwrap)
                 exec sleep 1000"""
     async with BareGuest(tmp_path, main_command=bash(script), bwrap=bwrap) as bare:
         await until_logged(bare, "ready")
-        status = await bare.guest.shutdown(2, soon())
+        status = await bare.guest.shutdown(4, soon())
         assert status.main_exit is None
         assert await logged(bare) == ["ready", "warned"]
         await bare.guest.undrain(soon())

@@ -24,11 +24,16 @@ def test_a_sandbox_thaws_without_its_server(start_server, how):
     def is_thawed():
         return state.read_text().strip() in ("THAWED", "0")
 
+    def snapshot_until_the_server_ends():
+        """A single pause could pass between two looks."""
+        while True:
+            box.call("CreateSnapshot")
+
     with ThreadPoolExecutor() as pool:
-        pool.submit(box.call, "CreateSnapshot")
-        wait_for(lambda: not is_thawed())
-        server.process.send_signal(how)
+        pool.submit(snapshot_until_the_server_ends)
         try:
+            wait_for(lambda: not is_thawed())
+            server.process.send_signal(how)
             wait_for(is_thawed, timeout=30)
         finally:
             server.kill()

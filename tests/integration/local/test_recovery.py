@@ -257,7 +257,8 @@ async def test_a_start_whose_launcher_dies_as_it_answers_can_be_tried_again(driv
 async def test_a_launcher_that_does_not_start_in_time_is_tried_again(driver, monkeypatch):
     driver.provider.host.launcher.close()
     with monkeypatch.context() as patch:
-        patch.setattr(forks, "_PATIENCE", 1e-6)
+        patch.setattr(forks, "_PATIENCE", 0.01)
+        patch.setattr(driver.provider.host.launcher, "_command_prefix", ("sh", "-c", "exec sleep 1000"))
         with pytest.raises(OSError, match="did not start within") as failure:
             driver.provider.host.launcher._start_launcher()
     assert failure.value.errno == errno.EAGAIN

@@ -288,6 +288,7 @@ async def test_a_sandbox_that_modal_queues_is_a_lack_of_capacity_and_keeps_its_p
 
 async def test_boot_output_says_why_a_guest_did_not_start(provider, monkeypatch):
     monkeypatch.setattr("sandkeeper_server.providers.modal.images._RUN_PYTHON", ["sh", "-c", "echo why >&2"])
+    monkeypatch.setattr(workers, "_BOOT_OUTPUT_SECONDS", PATIENCE)  # The container may be slow to start.
     instance = await start(provider)
     assert await provider.boot_output(instance, patient()) == b"why\n"
     assert await provider.boot_output(instance, patient()) == b"why\n"
