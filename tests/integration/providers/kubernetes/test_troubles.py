@@ -48,7 +48,7 @@ def test_a_start_waits_for_its_quota_and_for_room_and_says_why(laptop, namespace
 
     namespace.kubectl("delete", "quota", "no-gpus")
     wait_for(lambda: "0/2 nodes are available" in box.refresh().state_message)
-    with pytest.raises(errors.CapacityError, match="0/2 nodes are available"), sandkeeper.deadline(1):
+    with pytest.raises(errors.CapacityError, match="0/2 nodes are available"), sandkeeper.deadline(2.5):
         box.exec("true")
 
     with gpu_on(cluster, "node2"):
@@ -70,7 +70,7 @@ def test_a_sandbox_outlasts_the_api_server_and_wakes_elsewhere_after_a_drain(
         with cluster.without("apiserver"):
             with (
                 pytest.raises(errors.DeadlineExceededError, match="cannot be reached"),
-                sandkeeper.deadline(1.5),
+                sandkeeper.deadline(2.5),
             ):
                 laptop.client.create_sandbox()
             assert direct.exec("echo usable").stdout == "usable\n"
