@@ -7,6 +7,7 @@ import textwrap
 
 _MAGICS = "__import__('sandkeeper_guest.code.kernel.magics', fromlist=['_'])"
 _CELL_MAGIC = re.compile(r"(\s*)%%(\w+)(.*)\n?")
+_UNINDENTED_LINE = re.compile(r"^\S", re.MULTILINE)
 # `pip install` needs no mark, as in IPython.
 _LINE_MAGIC = re.compile(
     r"([ \t]*)((?:[\w.]+[ \t]*=[ \t]*)?)(!|%(?=[A-Za-z])|(?=pip +install ))((?:.*\\\n)*.*)"
@@ -25,7 +26,9 @@ def to_python(source: str) -> str:
         blank_lines, name, arguments = cell.groups()
         lead, body = "\n" * blank_lines.count("\n"), source[cell.end() :]
         return f"{lead}{_MAGICS}.run_cell_magic({name!r}, {arguments.strip()!r}, {body!r})"
-    source = textwrap.dedent(source)
+    # With no margin to remove, `dedent` would still empty the blank lines in strings.
+    if not _UNINDENTED_LINE.search(source):
+        source = textwrap.dedent(source)
     parts, position = [], 0
     while position < len(source):
         if magic := _LINE_MAGIC.match(source, position):

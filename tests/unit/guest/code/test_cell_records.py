@@ -1,6 +1,6 @@
 import ast
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sandkeeper_guest.code.kernel.magic_syntax import to_python
@@ -64,9 +64,14 @@ def test_a_collector_stays_within_its_limit_and_drops_text_first(outputs, limit)
 
 
 @given(st.text("!%ab \n'\"\\#()", max_size=30))
+@example("\n \n")
 def test_a_string_is_never_taken_for_a_command_and_lines_keep_their_numbers(text):
     quoted = text.replace("\\", "\\\\").replace('"', '\\"')
     source = f'!first (\n# it\'s\na = ["""x{quoted}x""", 1\n% 2]\n!last'
     first, assignment, last = ast.parse(to_python(source)).body
     assert assignment.value.elts[0].value == f"x{text}x"
     assert (first.lineno, last.lineno) == (1, source.count("\n") + 1)
+
+
+def test_a_cell_that_is_indented_as_a_whole_loses_its_margin():
+    assert to_python("\n    if a:\n\n        b\n") == "\nif a:\n\n    b\n"
