@@ -14,10 +14,12 @@ from typing import Any
 from aiodocker.containers import DockerContainer
 from aiodocker.volumes import DockerVolume
 
+from sandkeeper_server.deadline import Deadline
 from sandkeeper_server.providers.docker.containers import scratch_container
 from sandkeeper_server.providers.docker.engine import CONFLICT, NOT_FOUND, Engine, tolerating
 from sandkeeper_server.providers.docker.images import Images
 from sandkeeper_server.providers.docker.names import DEPLOYMENT_LABEL, Names
+from sandkeeper_server.providers.images.references import SCRATCH
 from sandkeeper_server.providers.runtime import packed
 
 
@@ -39,13 +41,13 @@ class GuestVolume:
         await self._make_ready(self._name, image)
         return self._mount(self._name, read_only=True)
 
-    async def upgrade(self, container: str) -> None:
+    async def upgrade(self, container: str, deadline: Deadline) -> None:
         """Make the container's next start run the current guest."""
         found = await self._engine.container(container).show()
         [volume] = (mount["Name"] for mount in found["Mounts"] if mount["Destination"] == packed.MOUNT_POINT)
         if volume not in self._ready:
             # The container's own image may have been removed.
-            await self._make_ready(volume, await self._images.empty())
+            await self._make_ready(volume, (await self._images.get(SCRATCH, deadline)).id)
 
     def _mount(self, volume: str, *, read_only: bool) -> dict[str, Any]:
         return {

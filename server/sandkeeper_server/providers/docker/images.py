@@ -51,7 +51,6 @@ class Images:
         self._names = names
         self._pulls: SharedPulls[Image] = SharedPulls(tasks)
         self._flattening = asyncio.Lock()
-        self._importing_empty = asyncio.Lock()
 
     async def get(self, reference: str, deadline: Deadline, report: Report = lambda _: None) -> Image:
         return await self._pulls.join(reference, lambda tell: self._fetch(reference, tell), deadline, report)
@@ -67,7 +66,7 @@ class Images:
     async def _fetch(self, reference: str, report: Report) -> Image:
         with classified():
             if reference == references.SCRATCH:
-                return Image(await self.empty(), ImageDefaults.of({}))
+                return Image(await self._empty(), ImageDefaults.of({}))
             found = await self._inspect(reference)
             if found is None:
                 await self._pull(reference, report)
@@ -116,12 +115,11 @@ class Images:
                 raise references.not_found(reference, error.message) from error
             raise
 
-    async def empty(self) -> str:
+    async def _empty(self) -> str:
         name = self._names.flattened(references.SCRATCH)
-        async with self._importing_empty:
-            if await self._inspect(name) is None:
-                label = f"LABEL {self._names.label_filter}"
-                await self._engine.import_archive(io.BytesIO(EMPTY_TAR), name, label)
+        if await self._inspect(name) is None:
+            label = f"LABEL {self._names.label_filter}"
+            await self._engine.import_archive(io.BytesIO(EMPTY_TAR), name, label)
         return name
 
     async def _without_volumes(self, image_id: str, report: Report) -> str:

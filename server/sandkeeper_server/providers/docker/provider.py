@@ -227,11 +227,11 @@ class DockerProvider(SandboxProvider):
             found = await self._engine.inspect(name)
             if found is None or found["State"]["Status"] != "created":
                 return await self._info(instance)
-            await self._guest_volume.upgrade(name)
+            await self._guest_volume.upgrade(name, deadline)
         elif request.resume:
             previous = await self._holder_of_files(instance.sandbox_uid)
             await self._kill(previous)
-            await self._guest_volume.upgrade(self._names.container(previous))
+            await self._guest_volume.upgrade(self._names.container(previous), deadline)
             await self._engine.container(self._names.container(previous)).rename(name)
         else:
             if existing:
