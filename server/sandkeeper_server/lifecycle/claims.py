@@ -123,15 +123,16 @@ class Claims:
         """A create's last step. Nothing may be awaited between this and its answer."""
         if record.claims:
             self.prepare_to_clear(record)
-        decide = self._confirmation(record.uid)
-        if record.claims or (decide is _keep and not record.wanted):
-            await self._ledger.change(record.uid, decide, deadline)
+        if record.claims or not (record.wanted or self._was_cleared_here(record.uid)):
+            await self._ledger.change(record.uid, self._confirmation(record.uid), deadline)
         self.mark_wanted(record.uid)
 
     def _confirmation(self, uid: str) -> Decide:
         """Only the server that cleared a claim knows, without the store, whether it may put it back."""
-        creates = self._creates.get(uid)
-        return _clear if creates and creates.claim_cleared else _keep
+        return _clear if self._was_cleared_here(uid) else _keep
+
+    def _was_cleared_here(self, uid: str) -> bool:
+        return uid in self._creates and self._creates[uid].claim_cleared
 
     async def confirm_all(self, records: Sequence[SandboxRecord], deadline: Deadline) -> None:
         """As `confirm`. It clears nothing unless all of them still exist."""
