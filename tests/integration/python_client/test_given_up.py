@@ -1,6 +1,8 @@
 """Calls that are given up after the server has answered, when it no longer undoes them by itself."""
 
 import asyncio
+import sys
+import threading
 
 import pytest
 
@@ -8,11 +10,15 @@ import sandkeeper
 from sandkeeper import errors
 from sandkeeper._wire.transport import AsyncioTransport, BlockingTransport
 from sandkeeper.v1.sandbox_service_pb2 import CreateSandboxRequest, DestroySandboxRequest, ForkSandboxRequest
+from sandkeeper.v1.session_service_pb2 import KillCommandRequest, StartCommandRequest, WriteStdinRequest
+from tests.harness.programs import run as run_program
+from tests.harness.server import clean_environment
 from tests.harness.waiting import PATIENCE
 
 pytestmark = pytest.mark.slow
 
 MAKING = CreateSandboxRequest | ForkSandboxRequest
+UNDOING = DestroySandboxRequest | KillCommandRequest
 UNARY = AsyncioTransport.unary
 
 
@@ -68,7 +74,7 @@ def test_a_fork_leaves_only_its_source(client, box, labels, give_up, by):
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), errors.DeadlineExceededError("it has passed")])
-def test_blocking_calls_leave_nothing(client, box, labels, monkeypatch, failure):
+def test_blocking_calls_leave_nothing(server, client, box, labels, monkeypatch, failure):
     unary = BlockingTransport.unary
 
     async def failing_late(transport, rpc, request, timeout):
@@ -78,9 +84,10 @@ def test_blocking_calls_leave_nothing(client, box, labels, monkeypatch, failure)
         return response
 
     monkeypatch.setattr(BlockingTransport, "unary", failing_late)
-    for make in (client.create_sandbox, box.fork):
-        with pytest.raises(type(failure)):
-            make(labels=labels)
+    with sandkeeper.Client(server.address, api_key="", ca_file="") as other:
+        for make in (other.create_sandbox, other.get_sandbox(box.id).fork):
+            with pytest.raises(type(failure)):
+                make(labels=labels)
     assert client.destroy_sandboxes(labels=labels) == []
 
 
@@ -92,6 +99,15 @@ def test_a_create_spares_the_sandbox_that_already_had_its_id(client, labels, giv
     else:
         give_up(lambda other: other.create_sandbox(earlier.id, labels=labels))
     assert client.destroy_sandboxes(labels=labels) == [earlier.id]
+
+
+def test_a_chosen_id_finds_the_sandbox_that_its_cancelled_block_made(client, labels, give_up):
+    """The answer does not say whether this call made the sandbox, so the client may not destroy it."""
+    give_up(lambda other: enter(other.sandbox(labels["test"], labels=labels)))
+    (left,) = client.list_sandboxes(labels=labels)
+    with client.sandbox(labels["test"], labels=labels) as again:
+        assert again.info.uid == left.info.uid
+    assert client.list_sandboxes(labels=labels) == []
 
 
 def test_a_fork_spares_the_copies_that_already_had_its_id(client, box, labels, give_up):
@@ -122,18 +138,18 @@ def test_an_answer_that_arrives_during_a_close_is_not_handed_out(server, client,
     assert client.destroy_sandboxes(labels=labels) == []
 
 
-def test_a_fork_that_is_answered_after_a_close_has_undone_it_leaves_nothing(
+def test_a_fork_that_is_answered_while_a_close_ends_blocks_leaves_nothing(
     server, client, box, labels, monkeypatch
 ):
-    unary, forking, undone = AsyncioTransport.unary, asyncio.Event(), asyncio.Event()
+    unary, forking, closing = AsyncioTransport.unary, asyncio.Event(), asyncio.Event()
 
     async def run():
         async def forking_late(transport, rpc, request, timeout):
             if isinstance(request, ForkSandboxRequest):
                 forking.set()
-                await undone.wait()
+                await closing.wait()
             elif isinstance(request, DestroySandboxRequest) and request.sandbox_id == older.id:
-                undone.set()
+                closing.set()
                 await asyncio.wait([call])
             return await unary(transport, rpc, request, timeout)
 
@@ -164,20 +180,105 @@ def test_a_block_with_a_chosen_id_makes_no_call_after_its_deadline(client, label
     assert sent == [CreateSandboxRequest]
 
 
-def test_a_slow_undo_does_not_keep_a_close_from_the_open_blocks(client, labels, give_up, monkeypatch):
+def test_a_close_undoes_a_create_as_well_as_the_block_around_it(client, labels, give_up, monkeypatch):
     holding_back = AsyncioTransport.unary
 
     async def create_in_a_block(other):
         monkeypatch.setattr(AsyncioTransport, "unary", UNARY)
         async with other.sandbox(labels=labels):
-            monkeypatch.setattr(AsyncioTransport, "unary", destroying_in_ten_seconds)
+            monkeypatch.setattr(AsyncioTransport, "unary", holding_back)
             await other.create_sandbox(labels=labels)
 
-    async def destroying_in_ten_seconds(transport, rpc, request, timeout):
-        response = await holding_back(transport, rpc, request, timeout)
-        if isinstance(request, DestroySandboxRequest) and timeout < 10:
-            raise errors.DeadlineExceededError("it has passed")
-        return response
-
     give_up(create_in_a_block, "close")
+    assert client.destroy_sandboxes(labels=labels) == []
+
+
+@pytest.fixture
+def out_of_time(server, monkeypatch):
+    """Runs `use`, whose first `late` request takes effect and runs out of time, and then closes its client.
+
+    No undo is sent until the caller has its error.
+    """
+
+    def run(use, late):
+        unary, has_error, in_time = BlockingTransport.unary, threading.Event(), []
+
+        async def failing_late(transport, rpc, request, timeout):
+            if isinstance(request, UNDOING):
+                in_time.append(has_error.wait(PATIENCE))
+            response = await unary(transport, rpc, request, timeout)
+            if isinstance(request, late):
+                raise errors.DeadlineExceededError("it has passed")
+            return response
+
+        with (
+            monkeypatch.context() as patch,
+            sandkeeper.Client(server.address, api_key="", ca_file="") as other,
+        ):
+            patch.setattr(BlockingTransport, "unary", failing_late)
+            with pytest.raises(errors.DeadlineExceededError):
+                use(other)
+            has_error.set()
+        assert all(in_time), "the error waited for the undo"
+
+    return run
+
+
+def test_the_error_of_a_create_or_a_fork_does_not_wait_for_its_undo(client, box, labels, out_of_time):
+    for use in (
+        lambda other: other.create_sandbox(labels=labels),
+        lambda other: other.sandbox(labels=labels).__enter__(),
+        lambda other: other.get_sandbox(box.id).fork(2, labels=labels),
+    ):
+        out_of_time(use, MAKING)
+        assert client.destroy_sandboxes(labels=labels) == []
+
+
+@pytest.mark.parametrize("late", [StartCommandRequest, WriteStdinRequest])
+def test_the_error_of_a_spawn_does_not_wait_for_its_kill(box, out_of_time, late):
+    out_of_time(lambda other: other.get_sandbox(box.id).spawn(["cat"], stdin=[b"part"]), late)
+    assert [command.info.result and command.info.result.outcome for command in box.list_commands()] == [
+        "cancelled"
+    ]
+
+
+@pytest.mark.parametrize("late", [StartCommandRequest, WriteStdinRequest])
+def test_a_spawn_spares_the_command_that_already_had_its_id(box, out_of_time, late):
+    options = {"command_id": "named", "open_stdin": True}
+    earlier = box.spawn(["cat"], stdin=[b"one "], **options)
+    out_of_time(lambda other: other.get_sandbox(box.id).spawn(["cat"], stdin=[b"one "], **options), late)
+    earlier.write_stdin("two", close=True)
+    assert earlier.wait().check().stdout == "one two"
+
+
+# It never closes its client, and no undo is sent until its loop and its main thread have ended.
+EXITING_AT_ONCE = """
+import asyncio, sys, threading, sandkeeper
+from sandkeeper._wire.transport import AsyncioTransport, BlockingTransport
+
+def hold_back(kind, unary):
+    async def held_back(transport, rpc, request, timeout):
+        if type(request).__name__ == "DestroySandboxRequest":
+            threading.main_thread().join()
+        response = await unary(transport, rpc, request, timeout)
+        if type(request).__name__ == "CreateSandboxRequest":
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+        return response
+    kind.unary = held_back
+
+for kind in (AsyncioTransport, BlockingTransport):
+    hold_back(kind, kind.unary)
+try:
+    asyncio.run(sandkeeper.AsyncClient().create_sandbox(labels={"test": sys.argv[1]}))
+except asyncio.CancelledError:
+    print("cancelled")
+"""
+
+
+def test_a_script_that_exits_on_the_error_leaves_nothing(server, client, labels):
+    environment = clean_environment(SANDKEEPER_ADDRESS=server.address)
+    assert (
+        run_program(sys.executable, "-c", EXITING_AT_ONCE, labels["test"], env=environment) == "cancelled\n"
+    )
     assert client.destroy_sandboxes(labels=labels) == []

@@ -7,28 +7,41 @@ import math
 import random
 import time
 from asyncio import CancelledError
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import grpc
 
 from sandkeeper import errors
 from sandkeeper._wire import deadlines, versions
+from sandkeeper._wire.lasting import LastingWork
 from sandkeeper._wire.status import translate
-from sandkeeper._wire.transport import Download, Request, Response, T, Transport, Unary, Upload
+from sandkeeper._wire.transport import (
+    BlockingTransport,
+    Download,
+    Request,
+    Response,
+    T,
+    Transport,
+    Unary,
+    Upload,
+    run_blocking,
+)
 from sandkeeper.v1.file_service_pb2 import WriteFileRequest, WriteFileResponse
 from sandkeeper.v1.file_service_pb2_grpc import FileServiceStub
+from sandkeeper.v1.sandbox_service_pb2 import DestroySandboxRequest
 from sandkeeper.v1.sandbox_service_pb2_grpc import SandboxServiceStub
 from sandkeeper.v1.server_info_pb2 import GetServerInfoRequest
+from sandkeeper.v1.session_service_pb2 import KillCommandRequest
 from sandkeeper.v1.session_service_pb2_grpc import SessionServiceStub
 from sandkeeper.v1.volume_service_pb2_grpc import VolumeServiceStub
 from sandkeeper.v1.webhook_service_pb2_grpc import WebhookServiceStub
 
 PAGE_SIZE = 1000
+GIVEN_UP = (CancelledError, KeyboardInterrupt, SystemExit, errors.DeadlineExceededError)
 
 _log = logging.getLogger("sandkeeper")
 # A call that is refused for room or for its rate is in effect queued, so it gets the default deadline.
@@ -36,8 +49,6 @@ _ROOM_PATIENCE = 900
 # A unary call shows no progress. But gRPC gives up connecting after 20 s, so a longer attempt had reached the
 # server, and its end is a new outage.
 _SURELY_CONNECTED_SECONDS = 30
-# A call that has passed its deadline must end soon. The server finishes a destroy whose caller has gone.
-_UNDO_SECONDS = 5
 _PASSING = (
     errors.ConnectionFailedError,
     errors.LinkLostError,
@@ -49,6 +60,7 @@ _closing = ContextVar("sandkeeper_closing", default=False)
 """Set for the calls that `close` itself makes, which are the only ones that a closed client lets through."""
 
 CleanUp: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
+Undo: TypeAlias = DestroySandboxRequest | KillCommandRequest
 
 
 class _PageRequest(Protocol):
@@ -75,8 +87,11 @@ class Connection:
         self._closed = False
         self._owed: dict[CleanUp, None] = {}
         """The clean-ups of the blocks that are open, oldest first."""
-        self._owed_again: list[CleanUp] = []
-        """The undoing of calls that were answered during `close`, which may have run it too early."""
+        self._undos: dict[object, Sequence[Undo]] = {}
+        """What would undo each of the calls that are under way."""
+        self._undoing = LastingWork()
+        self._for_undos: Connection | None = None
+        """A blocking connection, which needs no event loop and stays open a little longer than this one."""
 
     @cached_property
     def sandboxes(self) -> SandboxServiceStub:
@@ -216,31 +231,45 @@ class Connection:
                     self._owed.pop(work, None)
 
     @asynccontextmanager
-    async def undoing_if_given_up(self, undo: CleanUp) -> AsyncIterator[None]:
-        """Runs `undo` if the block is cancelled, interrupted or out of time, or the client is closed first.
+    async def undoing_if_given_up(self, undos: Sequence[Undo]) -> AsyncIterator[None]:
+        """Sends `undos` if the block is cancelled, interrupted or out of time, or the client is closed first.
 
         The server undoes a call whose caller has gone, but not one whose answer was already on its way.
+        The block's error does not wait for them. `close` does, and so does the program's exit.
         """
-
-        async def undo_briefly() -> None:
-            with deadlines.deadline(_UNDO_SECONDS):
-                await undo()
-
-        self._owed[undo] = None
+        call = object()
+        self._undos[call] = undos
         try:
             yield
-        except (CancelledError, KeyboardInterrupt, SystemExit, errors.DeadlineExceededError) as error:
+        except GIVEN_UP:
             if not self._closed:
-                await self.clean_up(undo_briefly(), error)
+                self._start_undoing(undos)
             raise
         else:
             if self._closed:  # What the block made is being destroyed, so it must not be handed out.
-                self._owed_again.append(undo)
                 raise errors.SandkeeperError("the client is closed")
-            del self._owed[undo]
         finally:
             if not self._closed:
-                self._owed.pop(undo, None)
+                del self._undos[call]
+
+    def _start_undoing(self, undos: Sequence[Undo]) -> None:
+        for undo in undos:
+            if self._for_undos is None:
+                self._for_undos = Connection(BlockingTransport(self.transport.endpoint), self.retry_for)
+            self._for_undos.answered |= self.answered
+            self._undoing.start(partial(self._for_undos._send_undo, undo))
+
+    def _send_undo(self, undo: Undo) -> None:
+        try:
+            with deadlines.cleanup_deadline():
+                if isinstance(undo, KillCommandRequest):
+                    run_blocking(self.call(self.sessions.KillCommand, undo))
+                else:
+                    run_blocking(self.call(self.sandboxes.DestroySandbox, undo))
+        except errors.NotFoundError:
+            pass  # The call had made nothing, or that has gone since.
+        except errors.SandkeeperError as error:
+            _log.warning("cleaning up after a call that was given up failed: %s", error)
 
     async def close(self) -> None:
         """Other tasks may still be inside their blocks, as after an error in one task of a `gather`."""
@@ -249,12 +278,24 @@ class Connection:
             if was_open and self._owed:
                 await self.transport.uncancellable(self._finish_blocks())
         finally:
-            await self.transport.close()
+            try:
+                await self.transport.close()
+            finally:
+                if was_open:
+                    await self._finish_undoing()
+
+    async def _finish_undoing(self) -> None:
+        """It comes after the calls have been ended, since one might otherwise take effect after its undo."""
+        for undos in self._undos.copy().values():
+            self._start_undoing(undos)
+        if self._for_undos:
+            await self.transport.uncancellable(self.transport.offload(self._undoing.wait))
+            await self._for_undos.close()
 
     async def _finish_blocks(self) -> None:
         token = _closing.set(True)
         try:
-            for work in chain(reversed(self._owed.copy()), self._owed_again):
+            for work in reversed(self._owed.copy()):
                 try:
                     with deadlines.cleanup_deadline():
                         await work()

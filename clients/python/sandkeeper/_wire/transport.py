@@ -7,8 +7,7 @@ import contextvars
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -113,10 +112,6 @@ class Transport(ABC):
         """Runs `work`, which must not raise, beside the caller. Returns a function that abandons it."""
 
     @abstractmethod
-    async def together(self, works: Sequence[Coroutine[Any, Any, object]]) -> None:
-        """Runs all of `works` at once, each to its end, and then raises the first one's error, if any."""
-
-    @abstractmethod
     async def uncancellable(self, work: Coroutine[Any, Any, object]) -> None:
         """Finishes `work` even if the caller is cancelled meanwhile."""
 
@@ -167,12 +162,6 @@ class BlockingTransport(Transport):
             target=contextvars.copy_context().run, args=(run_blocking, work), daemon=True
         ).start()
         return lambda: None
-
-    async def together(self, works: Sequence[Coroutine[Any, Any, object]]) -> None:
-        with ThreadPoolExecutor(len(works)) as threads:
-            outcomes = [threads.submit(contextvars.copy_context().run, run_blocking, work) for work in works]
-        for outcome in outcomes:
-            outcome.result()
 
     async def uncancellable(self, work: Coroutine[Any, Any, object]) -> None:
         await work
@@ -233,11 +222,6 @@ class AsyncioTransport(Transport):
 
     def start(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
         return asyncio.create_task(work).cancel
-
-    async def together(self, works: Sequence[Coroutine[Any, Any, object]]) -> None:
-        for outcome in await asyncio.gather(*works, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
 
     async def uncancellable(self, work: Coroutine[Any, Any, object]) -> None:
         await finish_task(work)

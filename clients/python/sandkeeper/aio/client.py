@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self, Unpack
 
 from sandkeeper import errors
-from sandkeeper._wire.connection import Connection
+from sandkeeper._wire.connection import GIVEN_UP, Connection, Undo
 from sandkeeper._wire.decoding import decode
 from sandkeeper._wire.encoding import (
     Seconds,
@@ -56,6 +56,11 @@ _NOTHING_TO_DESTROY = (
     TypeError,
     ValueError,
 )
+
+
+def _undo_of_create(callers_id: str | None, sent_id: str) -> list[Undo]:
+    """An id that the caller chose may name somebody else's sandbox, and no answer says whether it does."""
+    return [] if callers_id else [pb.DestroySandboxRequest(sandbox_id=sent_id)]
 
 
 class AsyncClient:
@@ -128,13 +133,7 @@ class AsyncClient:
             labels=text_map("labels", labels),
             no_wait=not wait,
         )
-
-        async def undo() -> None:
-            if not sandbox_id:  # An id that the caller chose may name somebody else's sandbox.
-                destroy = pb.DestroySandboxRequest(sandbox_id=request.sandbox_id)
-                await self._connection.call_once(self._connection.sandboxes.DestroySandbox, destroy)
-
-        async with self._connection.undoing_if_given_up(undo):
+        async with self._connection.undoing_if_given_up(_undo_of_create(sandbox_id, request.sandbox_id)):
             response = await self._connection.call(self._connection.sandboxes.CreateSandbox, request)
         return AsyncSandbox(self._connection, response.sandbox)
 
@@ -154,18 +153,17 @@ class AsyncClient:
         async def destroy() -> None:
             if sandbox:
                 await sandbox.destroy()
-            elif isinstance(failure, _NOTHING_TO_DESTROY):
+            elif isinstance(failure, _NOTHING_TO_DESTROY + GIVEN_UP):
                 return
             elif not sandbox_id:
                 await self.destroy_sandbox(chosen_id)
-            elif isinstance(failure, errors.DeadlineExceededError):
-                return  # No start has failed, and asking a server that is slow would only delay the error.
             elif isinstance(failure, errors.SandkeeperError):
                 await self._destroy_if_failed_with(chosen_id, failure)
 
         async with self._connection.finishing_with(destroy):
             try:
-                sandbox = await self.create_sandbox(chosen_id, labels=labels, **options)
+                async with self._connection.undoing_if_given_up(_undo_of_create(sandbox_id, chosen_id)):
+                    sandbox = await self.create_sandbox(chosen_id, labels=labels, **options)
             except BaseException as error:
                 failure = error
                 raise

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from typing import Unpack
 
-from sandkeeper._wire.connection import Retries
+from sandkeeper._wire.connection import GIVEN_UP, Retries
 from sandkeeper._wire.deadlines import deadline
 from sandkeeper._wire.decoding import decode
 from sandkeeper._wire.encoding import (
@@ -189,6 +189,7 @@ class AsyncCommandRunner:
         A script starts from a copy of the session's state. The command keeps the sandbox awake unless it is
         a `daemon`. `open_stdin` keeps the input open for `write_stdin`. `terminal` is (rows, columns).
         A `service` is a daemon that is started again after each wake and in forks, until it is killed.
+        If the call is given up, the command is killed, unless there is a `command_id` to find it by.
         """
         inline_input, streamed_input = stdin.split(options.get("stdin"))
         if service and streamed_input is not None:
@@ -203,16 +204,20 @@ class AsyncCommandRunner:
             daemon=daemon,
             service=service,
         )
-        response = await self._target.call(self._connection.sessions.StartCommand, request)
-        started = AsyncCommand(self._target, response.command)
-        if streamed_input is not None:
-            try:
-                with suppress(StdinClosedError):
-                    close = not (open_stdin or terminal)
-                    await stdin.write(self._target, started.id, streamed_input, close=close, offset=0)
-            except BaseException as error:
-                await self._connection.clean_up(started.kill(), error)
-                raise
+        kill = pb.KillCommandRequest(sandbox_id=request.sandbox_id, command_id=request.command_id)
+        # An id that the caller chose may name a command that another call started.
+        async with self._connection.undoing_if_given_up([] if options.get("command_id") else [kill]):
+            response = await self._target.call(self._connection.sessions.StartCommand, request)
+            started = AsyncCommand(self._target, response.command)
+            if streamed_input is not None:
+                try:
+                    with suppress(StdinClosedError):
+                        close = not (open_stdin or terminal)
+                        await stdin.write(self._target, started.id, streamed_input, close=close, offset=0)
+                except BaseException as error:
+                    if not isinstance(error, GIVEN_UP):
+                        await self._connection.clean_up(started.kill(), error)
+                    raise
         return started
 
     def _stream_request(

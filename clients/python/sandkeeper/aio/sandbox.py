@@ -101,12 +101,8 @@ class AsyncSandbox(AsyncCommandRunner, AsyncCodeRunner):
         request = pb.ForkSandboxRequest(
             sandbox_id=self.id, count=count, labels=text_map("labels", labels), fork_id=fork_id or new_id()
         )
-
-        async def undo() -> None:
-            if not fork_id:  # An id that the caller chose may name somebody else's copies.
-                await self._destroy_copies(request)
-
-        async with self._connection.undoing_if_given_up(undo):
+        # An id that the caller chose may name somebody else's copies.
+        async with self._connection.undoing_if_given_up([] if fork_id else _destroys_of_copies(request)):
             response = await self._connection.call(self._rpc.ForkSandbox, request)
         return [AsyncSandbox(self._connection, record) for record in response.sandboxes]
 
@@ -211,17 +207,16 @@ class AsyncSandbox(AsyncCommandRunner, AsyncCodeRunner):
         pages = self._connection.pages(self._connection.sessions.ListCommands, request)
         return [AsyncCommand(self._target, command) async for page in pages for command in page.commands]
 
-    async def _destroy_copies(self, fork: pb.ForkSandboxRequest) -> None:
-        """Works out the copies' ids from the fork's, as docs/forks.md says."""
-        digest = hashlib.sha256(f'["{fork.fork_id}"]'.encode()).hexdigest()[:20]
-        requests = [
-            pb.DestroySandboxRequest(sandbox_id=f"fork-{digest}-{number}")
-            for number in range(min(fork.count, _MAX_FORKS))
-        ]
-        destroys = [self._connection.call_once(self._rpc.DestroySandbox, request) for request in requests]
-        await self._connection.transport.together(destroys)
-
     def _observe(self, record: sandbox_pb2.Sandbox) -> SandboxInfo:
         self._target.observe(record)
         self.info = decode(SandboxInfo, record)
         return self.info
+
+
+def _destroys_of_copies(fork: pb.ForkSandboxRequest) -> list[pb.DestroySandboxRequest]:
+    """Works out the copies' ids from the fork's, as docs/forks.md says."""
+    digest = hashlib.sha256(f'["{fork.fork_id}"]'.encode()).hexdigest()[:20]
+    return [
+        pb.DestroySandboxRequest(sandbox_id=f"fork-{digest}-{number}")
+        for number in range(min(fork.count, _MAX_FORKS))
+    ]
