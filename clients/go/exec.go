@@ -174,7 +174,8 @@ func (r runner) streamExec(
 // Spawn starts a command in the background, and returns once it has taken all of Stdin. The command then goes
 // on whatever becomes of ctx. A script starts from a copy of the session's state.
 //
-// If ctx ends first, the command is killed, unless it has an ID to find it by and needs no more input.
+// If ctx ends first, the command is killed, unless it has an ID, which may name one that another call started.
+// That one's input stays open, and repeating the Spawn sends the rest.
 func (r runner) Spawn(ctx context.Context, cmd Cmd) (*Command, error) {
 	if cmd.streamsOutput() || cmd.MaxOutputBytes != 0 {
 		return nil, invalid("Spawn reads no output; give Stdout, Stderr and MaxOutputBytes to the command's Wait")
@@ -196,22 +197,27 @@ func (r runner) Spawn(ctx context.Context, cmd Cmd) (*Command, error) {
 		Daemon:    cmd.Daemon,
 		Service:   cmd.Service,
 	}
+	var command *Command
 	response, err := callPinned(ctx, r.target, r.client.Sessions.StartCommand, request, &request.IfInstanceId)
-	if err != nil {
-		// The command may have started. Nobody could find it without its id, nor give it the rest of its input.
-		if hasEnded(ctx, err) && (cmd.ID == "" || input != nil) {
-			command := &Command{ID: request.CommandId, target: r.target}
+	if err == nil {
+		command = r.command(response.GetCommand())
+		if input != nil {
+			err = command.feed(ctx, input, !cmd.OpenStdin && cmd.Terminal == nil)
+		}
+	}
+	switch {
+	case err == nil:
+		return command, nil
+	case hasEnded(ctx, err):
+		// The command may have started, and nobody could find it without its id.
+		if cmd.ID == "" {
+			unnamed := &Command{ID: request.CommandId, target: r.target}
 			r.client.conn.cleanUpInBackground(ctx, func(ctx context.Context) {
-				_ = command.kill(ctx, r.client.onlyIfRefused(), 0)
+				_ = unnamed.kill(ctx, r.client.retries(), 0)
 			})
 		}
-		return nil, err
+	case command != nil:
+		err = withCleanupFailure(err, command.Kill(ctx))
 	}
-	command := r.command(response.GetCommand())
-	if input != nil {
-		if err := command.feed(ctx, input, !cmd.OpenStdin && cmd.Terminal == nil); err != nil {
-			return nil, withCleanupFailure(err, command.Kill(ctx))
-		}
-	}
-	return command, nil
+	return nil, err
 }
