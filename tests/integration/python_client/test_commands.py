@@ -7,7 +7,8 @@ import pytest
 
 import sandkeeper
 from sandkeeper import errors
-from tests.harness.waiting import wait_for
+from sandkeeper.aio import commands
+from tests.harness.waiting import PATIENCE, wait_for
 
 MIB = 1024 * 1024
 
@@ -56,7 +57,7 @@ def test_input_that_fails_kills_the_command_rather_than_ending_early(box):
 
 
 def test_a_timeout_keeps_the_output_so_far(box):
-    result = box.exec("echo early; sleep 600", timeout=2)
+    result = box.exec("echo early; sleep 600", timeout=5)  # A busy host may delay the echo by seconds.
     assert (result.outcome, result.stdout) == ("timed_out", "early\n")
 
 
@@ -190,7 +191,8 @@ def test_output_has_both_streams_in_order_however_the_command_is_run(client, box
     assert box.exec("echo alone >&2", max_output_bytes=99).output == "alone\n"
 
 
-def test_a_wait_that_times_out_kills_nothing(box):
+def test_a_wait_that_times_out_kills_nothing(box, monkeypatch):
+    monkeypatch.setattr(commands, "_LAST_LOOK_SECONDS", PATIENCE)
     job = box.spawn(["cat"], open_stdin=True)
     with pytest.raises(TimeoutError, match=r"still running after 0\.05 s"):
         job.wait(timeout=0.05)

@@ -74,6 +74,12 @@ def in_answer(scene):
     _start_until(scene, ANSWER_MARK, found_in=Way.ANSWERS, ways=set(Way))
 
 
+def after_a_part(scene):
+    """As `in_answer`, once the caller has some of it. A break may discard what the client has yet to read."""
+    in_answer(scene)
+    scene.reach(scene.work.received)
+
+
 def in_final_answer(scene):
     """As `in_answer`, for a call that answers only when its command has ended."""
     scene.work.go_on()

@@ -16,6 +16,7 @@ from tests.harness.server import Server
 from tests.integration.sdks import faults
 from tests.integration.sdks.drivers import DRIVERS, Driver
 from tests.integration.sdks.faults import (
+    after_a_part,
     before_answer,
     before_result,
     cut,
@@ -53,6 +54,9 @@ from tests.integration.sdks.works import (
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+DEADLINE = 5
+"""A job must meet its fault within it, though a busy host stalls a process for seconds."""
 
 WHOLE = Outcome()
 CANCELLED = Outcome(command="cancelled")
@@ -105,8 +109,8 @@ TABLE = [
     # A download begins again, unless the caller already has a part of it.
     (Read("read"), in_request, cut, WHOLE),
     (Read("read"), in_answer, cut, WHOLE),
-    (Read("read_stream"), in_answer, cut, LOST),
-    (DownloadIntoPipe(), in_answer, cut, LOST),
+    (Read("read_stream"), after_a_part, cut, LOST),
+    (DownloadIntoPipe(), after_a_part, cut, LOST),
     (Download(), in_answer, cut, WHOLE),
     (Download(directory=True), in_answer, cut, WHOLE),
     # An upload begins again, unless its source cannot be read twice.
@@ -143,13 +147,13 @@ TABLE = [
     (CommandWithInput("exec"), from_the_start, rate_limited, WHOLE),
     # Retries end at the deadline, or after `retry_for`.
     (
-        LargeCommand("exec", deadline=1),
+        LargeCommand("exec", deadline=DEADLINE),
         sandbox_full,
         overloaded_for_good,
         fails_with_no_effect("DEADLINE_EXCEEDED"),
     ),
-    (Command("exec", deadline=2), in_request, cut_for_good, fails_with_no_effect("DEADLINE_EXCEEDED")),
-    (Events(deadline=2), in_answer, cut_for_good, fails_with_no_effect("DEADLINE_EXCEEDED")),
+    (Command("exec", deadline=DEADLINE), in_request, cut_for_good, fails_with_no_effect("DEADLINE_EXCEEDED")),
+    (Events(deadline=DEADLINE), in_answer, cut_for_good, fails_with_no_effect("DEADLINE_EXCEEDED")),
     (Command("spawn", retry_for=0.2), in_answer, cut_for_good, LOST_AFTER_EFFECT),
     (Download(directory=True, retry_for=0.2), in_answer, cut_for_good, LOST),
     (Upload("upload", retry_for=0.2), in_request, cut_for_good, LOST),

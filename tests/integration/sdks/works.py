@@ -106,7 +106,8 @@ class Command(Work):
         return {"script": self.script()}
 
     def has_arrived(self):
-        return self.box.files.exists("runs")
+        # The shell makes the file before it writes the line, and a fault between the two would lose that.
+        return self.box.files.exists("runs") and self.box.files.read_bytes("runs")
 
     def print_the_rest(self):
         self.box.files.write("second-half", "")
@@ -260,8 +261,9 @@ class DownloadIntoPipe(Read):
         source = pipe.open("rb")
 
         def read():
-            with source:
-                self._output.write_bytes(source.read())
+            with source, self._output.open("ab", 0) as output:
+                while piece := source.read1():
+                    output.write(piece)
 
         self._reader = threading.Thread(target=read, daemon=True)
         self._reader.start()

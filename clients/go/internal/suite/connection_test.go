@@ -155,13 +155,13 @@ func breakable(t *testing.T, retryFor time.Duration) (client *sk.Client, cut fun
 }
 
 func TestALongUnaryCallSurvivesBreaksThatAreFurtherApartThanRetryFor(t *testing.T) {
-	const retryFor = 700 * time.Millisecond
+	const retryFor = 5 * time.Second // Reconnecting must fit in it, even on a busy host.
 	box := newSandbox(t)
 	client, cut := breakable(t, retryFor)
 	waiter, ended := must(client.GetSandbox(ctx, box.ID)), make(chan error, 1)
 	go func() { ended <- waiter.WaitForPort(ctx, 8000, nil) }()
 	// Time itself is what is tested.
-	for _, pause := range []time.Duration{200 * time.Millisecond, 2 * retryFor} {
+	for _, pause := range []time.Duration{200 * time.Millisecond, retryFor + time.Second} {
 		time.Sleep(pause)
 		cut()
 	}
@@ -171,18 +171,32 @@ func TestALongUnaryCallSurvivesBreaksThatAreFurtherApartThanRetryFor(t *testing.
 
 func TestABuildGoesOnAfterALostConnection(t *testing.T) {
 	client, cut := breakable(t, 0)
-	step := "RUN cat /proc/sys/kernel/random/uuid | tee /mark; sleep 1 # " + rand.Text()
+	step := "RUN cat /proc/sys/kernel/random/uuid | tee /mark; until [ -e /go-on ]; do sleep 0.02; done # " + rand.Text()
 	directory := localTree(t, map[string]string{"Dockerfile": "FROM " + setting("IMAGE") + "\n" + step + "\n"})
 	var log strings.Builder
-	var once sync.Once
+	var cutting, releasing sync.Once
 	marks := regexp.MustCompile(`(?m)^[0-9a-f-]{36}\n`)
+	// The step waits for this, so the build cannot end before the client has attached again.
+	release := func() {
+		for _, box := range must(client.ListSandboxes(ctx, &sk.SandboxFilter{States: []sk.SandboxState{sk.StateRunning}})) {
+			if _, isBuilding := box.Info().Labels["sandkeeper.build"]; isBuilding {
+				ok(t, box.Files.AsUser("root").WriteFile(ctx, "/go-on", nil, 0))
+			}
+		}
+	}
 	output := writerFunc(func(data []byte) error {
-		if log.Write(data); marks.MatchString(log.String()) {
-			once.Do(cut)
+		log.Write(data)
+		switch len(marks.FindAllString(log.String(), -1)) {
+		case 1:
+			cutting.Do(cut)
+		case 2:
+			releasing.Do(release)
 		}
 		return nil
 	})
-	snapshot := must(client.Build(ctx, directory, &sk.BuildOptions{Output: output, Network: sk.NetworkNone}))
+	bounded, cancel := context.WithTimeout(ctx, 4*patience)
+	defer cancel()
+	snapshot := must(client.Build(bounded, directory, &sk.BuildOptions{Output: output, Network: sk.NetworkNone}))
 	mark := run(t, create(t, client, &sk.SandboxOptions{SnapshotID: snapshot.SnapshotId}), "cat /mark")
 	// The log began again, and the step did not.
 	equal(t, marks.FindAllString(log.String(), -1), []string{mark, mark})

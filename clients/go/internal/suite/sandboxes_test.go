@@ -23,6 +23,8 @@ func TestASandboxStopsWakesChangesAndGoes(t *testing.T) {
 	equal(t, []bool{must(box.CheckHealth(ctx)).Healthy, must(box.Usage(ctx)) != nil}, []bool{true, true})
 
 	run(t, box, "B=b")
+	// A stop with no grace waits only a second for the shell to report its state. The next script waits for that.
+	equal(t, run(t, box, "echo $B"), "b\n")
 	other := must(client.GetSandbox(ctx, "named"))
 	ok(t, other.Stop(ctx, &sk.StopOptions{GracePeriod: sk.Never}))
 	equal(t, len(must(client.ListSandboxes(ctx, &sk.SandboxFilter{Labels: labels, States: []sk.SandboxState{sk.StateStopped}}))), 1)

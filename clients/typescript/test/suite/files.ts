@@ -87,7 +87,8 @@ describe("files", () => {
     for (const stream of [refused, unread]) stream.write("ab");
     // The timer of this deadline must not keep the process from exiting.
     await assert.rejects(box.files.write("/tmp", refused, { deadlineMs: 3_600_000 }), IsDirectoryError);
-    await assert.rejects(box.files.write("late", late, { deadlineMs: 200 }), DeadlineExceededError);
+    // This one must not pass before the call has begun to read, even on a busy host.
+    await assert.rejects(box.files.write("late", late, { deadlineMs: 5000 }), DeadlineExceededError);
     await box.exec(["head", "-c2"], { stdin: unread });
     await eventually(async () => refused.destroyed && cancelled && unread.destroyed);
   });

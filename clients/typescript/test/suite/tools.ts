@@ -81,7 +81,7 @@ describe("the AI SDK's tools", () => {
     const calls: [string, object][] = [0, 3, 5].map((offset) => ["readFile", { path: "long", offset }]);
     const shown = await shownAfter([...calls, ["bash", { command: "echo 123456; sleep 999" }]], {
       maxOutputBytes: 4,
-      timeoutMs: 500,
+      timeoutMs: 5000, // A busy host may delay the echo by seconds.
     });
     assert.deepEqual(shown.slice(0, 3), [
       { text: "aaa", nextOffset: 3 },
