@@ -8,6 +8,8 @@ import pytest
 
 import sandkeeper
 from sandkeeper import errors
+from sandkeeper._wire import deadlines
+from sandkeeper._wire.lasting import MAX_THREADS
 from sandkeeper._wire.transport import AsyncioTransport, BlockingTransport
 from sandkeeper.v1.sandbox_service_pb2 import CreateSandboxRequest, DestroySandboxRequest, ForkSandboxRequest
 from sandkeeper.v1.session_service_pb2 import KillCommandRequest, StartCommandRequest, WriteStdinRequest
@@ -282,3 +284,68 @@ def test_a_script_that_exits_on_the_error_leaves_nothing(server, client, labels)
         run_program(sys.executable, "-c", EXITING_AT_ONCE, labels["test"], env=environment) == "cancelled\n"
     )
     assert client.destroy_sandboxes(labels=labels) == []
+
+
+@pytest.mark.parametrize("server_answers", [True, False])
+def test_many_undos_share_a_few_threads_and_one_wait_for_a_silent_server(server, monkeypatch, server_answers):
+    all_given_up, sent, count = threading.Event(), [], 3 * MAX_THREADS
+
+    async def held_back(transport, rpc, request, timeout):
+        if isinstance(request, UNDOING):
+            sent.append((threading.current_thread(), transport, deadlines.expiry()))
+            all_given_up.wait(PATIENCE)
+            if server_answers:
+                return
+        raise errors.DeadlineExceededError("it has passed")
+
+    monkeypatch.setattr(BlockingTransport, "unary", held_back)
+    with sandkeeper.Client(server.address, api_key="", ca_file="") as other:
+        for _ in range(count):
+            with pytest.raises(errors.DeadlineExceededError):
+                other.create_sandbox()
+        with deadlines.cleanup_deadline():
+            one_wait = deadlines.expiry()
+        all_given_up.set()
+    threads, transports, expiries = zip(*sent, strict=True)
+    assert (len(sent), len(set(transports))) == (count, 1)
+    assert len(set(threads)) <= MAX_THREADS
+    assert (max(expiries) > one_wait) == server_answers
+
+
+CLOSING_AFTER_THE_MAIN_THREAD = """
+import asyncio, threading, sandkeeper
+
+async def give_up():
+    async with sandkeeper.AsyncClient() as client:
+        try:
+            with sandkeeper.deadline(1e-9):
+                await client.create_sandbox()
+        except sandkeeper.errors.DeadlineExceededError:
+            threading.main_thread().join()
+    print("closed")
+
+asyncio.run(asyncio.to_thread(int))
+threading.Thread(target=asyncio.run, args=[give_up()]).start()
+"""
+
+
+def test_an_asyncio_client_closes_after_the_main_thread_has_ended(server):
+    environment = clean_environment(SANDKEEPER_ADDRESS=server.address)
+    assert run_program(sys.executable, "-c", CLOSING_AFTER_THE_MAIN_THREAD, env=environment) == "closed\n"
+
+
+FORKING_DURING_AN_UNDO = """
+import os, threading
+from sandkeeper._wire.lasting import LastingWork
+
+work, forked = LastingWork(), threading.Event()
+work.start(forked.wait)
+if os.fork() == 0:
+    os._exit(work.count_threads())
+print(os.wait()[1], work.count_threads())
+forked.set()
+"""
+
+
+def test_the_child_of_a_fork_does_not_wait_for_its_parents_undos():
+    assert run_program(sys.executable, "-W", "ignore", "-c", FORKING_DURING_AN_UNDO) == "0 1\n"

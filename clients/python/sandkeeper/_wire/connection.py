@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import random
+import threading
 import time
 from asyncio import CancelledError
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Sequence
@@ -49,6 +50,7 @@ _ROOM_PATIENCE = 900
 # A unary call shows no progress. But gRPC gives up connecting after 20 s, so a longer attempt had reached the
 # server, and its end is a new outage.
 _SURELY_CONNECTED_SECONDS = 30
+_UNDO_POLL_SECONDS = 0.01
 _PASSING = (
     errors.ConnectionFailedError,
     errors.LinkLostError,
@@ -92,6 +94,8 @@ class Connection:
         self._undoing = LastingWork()
         self._for_undos: Connection | None = None
         """A blocking connection, which needs no event loop and stays open a little longer than this one."""
+        self._opening_for_undos = threading.Lock()
+        self._last_undone_at = -math.inf
 
     @cached_property
     def sandboxes(self) -> SandboxServiceStub:
@@ -254,14 +258,16 @@ class Connection:
 
     def _start_undoing(self, undos: Sequence[Undo]) -> None:
         for undo in undos:
-            if self._for_undos is None:
-                self._for_undos = Connection(BlockingTransport(self.transport.endpoint), self.retry_for)
+            with self._opening_for_undos:
+                if self._for_undos is None:
+                    self._for_undos = Connection(BlockingTransport(self.transport.endpoint), self.retry_for)
             self._for_undos.answered |= self.answered
-            self._undoing.start(partial(self._for_undos._send_undo, undo))
+            self._undoing.start(partial(self._for_undos._send_undo, undo, time.monotonic()))
 
-    def _send_undo(self, undo: Undo) -> None:
+    def _send_undo(self, undo: Undo, given_up_at: float) -> None:
+        """Its wait for a thread counts against its time only while the server completes no others."""
         try:
-            with deadlines.cleanup_deadline():
+            with deadlines.cleanup_deadline(since=max(given_up_at, self._last_undone_at)):
                 if isinstance(undo, KillCommandRequest):
                     run_blocking(self.call(self.sessions.KillCommand, undo))
                 else:
@@ -269,7 +275,9 @@ class Connection:
         except errors.NotFoundError:
             pass  # The call had made nothing, or that has gone since.
         except errors.SandkeeperError as error:
-            _log.warning("cleaning up after a call that was given up failed: %s", error)
+            _log.warning("undoing a given-up call failed for sandbox %s: %s", undo.sandbox_id, error)
+            return
+        self._last_undone_at = time.monotonic()
 
     async def close(self) -> None:
         """Other tasks may still be inside their blocks, as after an error in one task of a `gather`."""
@@ -289,8 +297,13 @@ class Connection:
         for undos in self._undos.copy().values():
             self._start_undoing(undos)
         if self._for_undos:
-            await self.transport.uncancellable(self.transport.offload(self._undoing.wait))
+            await self.transport.uncancellable(self._wait_for_undos())
             await self._for_undos.close()
+
+    async def _wait_for_undos(self) -> None:
+        """It polls, because an event loop's executor takes no work once the main thread has ended."""
+        while self._undoing.count_threads():
+            await self.transport.sleep(_UNDO_POLL_SECONDS)
 
     async def _finish_blocks(self) -> None:
         token = _closing.set(True)

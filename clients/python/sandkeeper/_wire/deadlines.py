@@ -18,9 +18,9 @@ def deadline(seconds: Seconds) -> AbstractContextManager[None]:
     return _expiring_at(min(expiry(), time.monotonic() + as_seconds("seconds", seconds)))
 
 
-def cleanup_deadline() -> AbstractContextManager[None]:
+def cleanup_deadline(since: float | None = None) -> AbstractContextManager[None]:
     """Clean-up gets a new deadline, since it often runs because the caller's has passed."""
-    return _expiring_at(time.monotonic() + CLEANUP_SECONDS)
+    return _expiring_at((since or time.monotonic()) + CLEANUP_SECONDS)
 
 
 def expiry() -> float:
