@@ -23,6 +23,7 @@ PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
 _MFD_CLOEXEC = 1
+_M_ARENA_MAX = -8
 _FIONREAD = 0x541B
 # These numbers are the same on every architecture.
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
@@ -69,6 +70,14 @@ def write_setting(path: str | os.PathLike[str], value: object) -> None:
 def unread_bytes(descriptor: int) -> int:
     """How much waits in a pipe or a socket."""
     return int.from_bytes(fcntl.ioctl(descriptor, _FIONREAD, bytes(4)), sys.byteorder)
+
+
+def share_one_heap() -> None:
+    """Call it before any thread starts. glibc would give each a heap whose end `trim_heap` cannot free."""
+    try:
+        call("mallopt", _M_ARENA_MAX, 1)
+    except OSError:
+        pass
 
 
 def trim_heap() -> None:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import uvloop
 
+from sandkeeper_guest.runtime import libc
 from sandkeeper_server.admin.arguments import declare
 from sandkeeper_server.app import EPHEMERAL_CLEANUP_SECONDS, serving
 from sandkeeper_server.clock import Clock
@@ -79,6 +80,7 @@ async def _serve(settings: Settings) -> None:
     for variable in configuration.ignored_variables(settings_model(), os.environ):
         logger.warning("%s is not a setting, and is ignored", variable)
     _allow_many_descriptors()
+    libc.share_one_heap()
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
