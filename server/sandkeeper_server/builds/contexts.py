@@ -45,8 +45,9 @@ class Contexts:
     async def upload(self, tenant: str, data: AsyncIterator[bytes]) -> str:
         file, cost, limit = self._directory / uuid.uuid4().hex, 0, self._settings.build_context_max_size
         is_kept = False
+        making = asyncio.get_running_loop().run_in_executor(None, file.touch, 0o600)
         try:
-            await asyncio.to_thread(file.touch, 0o600)
+            await asyncio.shield(making)
             async for piece in data:
                 if cost + len(piece) > limit:
                     problem = f"the context has more than {limit:,} bytes; leave some out with .dockerignore"
@@ -62,7 +63,8 @@ class Contexts:
                 is_kept = True
         finally:
             if not is_kept:
-                self._release(tenant, file, cost)
+                # The thread outlasts a cancellation, and must not make the file after its removal.
+                making.add_done_callback(lambda _: self._release(tenant, file, cost))
         with self.using(tenant, context_id):
             return context_id
 

@@ -1,7 +1,10 @@
+import asyncio
 import io
 import os
 import stat
 import tarfile
+import threading
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -16,6 +19,7 @@ from sandkeeper_server.errors import SandkeeperError
 from sandkeeper_server.tasks import OwnedTasks
 from tests.harness.layers import COSTLY_TARS
 from tests.harness.refusals import refused
+from tests.harness.waiting import PATIENCE, eventually
 
 
 def tar(*entries):
@@ -143,3 +147,27 @@ async def test_contexts_are_named_by_content_kept_apart_by_tenant_and_bounded(tm
 def test_headers_that_would_cost_without_bound_are_refused(read, name):
     with pytest.raises(SandkeeperError, match="the context is refused"):
         read(COSTLY_TARS[name])
+
+
+async def test_an_upload_that_is_cancelled_while_its_file_is_being_made_leaves_none(tmp_path, monkeypatch):
+    tasks, touch = OwnedTasks(), Path.touch
+    contexts = Contexts(tmp_path / "held", BuildSettings(), tasks)
+    begun, cancelled, made = threading.Event(), threading.Event(), threading.Event()
+
+    def touch_late(*arguments):
+        begun.set()
+        cancelled.wait(PATIENCE)
+        touch(*arguments)
+        made.set()
+
+    monkeypatch.setattr(Path, "touch", touch_late)
+    upload = asyncio.create_task(contexts.upload("tenant", data=None))
+    await eventually(begun.is_set)
+
+    upload.cancel()
+    await asyncio.wait([upload])
+    await eventually(lambda: not tasks)
+    cancelled.set()
+
+    await eventually(made.is_set)
+    await eventually(lambda: not os.listdir(tmp_path / "held"))
