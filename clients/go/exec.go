@@ -174,8 +174,7 @@ func (r runner) streamExec(
 // Spawn starts a command in the background, and returns once it has taken all of Stdin. The command then goes
 // on whatever becomes of ctx. A script starts from a copy of the session's state.
 //
-// If ctx ends first, the command is killed, unless it has an ID, which may name one that another call started.
-// That one's input stays open, and repeating the Spawn sends the rest.
+// If ctx ends first, the command is killed, unless it has an ID to find it by and needs no more input.
 func (r runner) Spawn(ctx context.Context, cmd Cmd) (*Command, error) {
 	if cmd.streamsOutput() || cmd.MaxOutputBytes != 0 {
 		return nil, invalid("Spawn reads no output; give Stdout, Stderr and MaxOutputBytes to the command's Wait")
@@ -209,11 +208,11 @@ func (r runner) Spawn(ctx context.Context, cmd Cmd) (*Command, error) {
 	case err == nil:
 		return command, nil
 	case hasEnded(ctx, err):
-		// The command may have started, and nobody could find it without its id.
-		if cmd.ID == "" {
-			unnamed := &Command{ID: request.CommandId, target: r.target}
+		// The command may have started. Nobody could find it without its id, nor give it the rest of its input.
+		if cmd.ID == "" || input != nil {
+			abandoned := &Command{ID: request.CommandId, target: r.target}
 			r.client.conn.cleanUpInBackground(ctx, func(ctx context.Context) {
-				_ = unnamed.kill(ctx, r.client.retries(), 0)
+				_ = abandoned.kill(ctx, r.client.onlyIfRefused(), 0)
 			})
 		}
 	case command != nil:

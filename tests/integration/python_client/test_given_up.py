@@ -236,17 +236,19 @@ def test_the_error_of_a_create_or_a_fork_does_not_wait_for_its_undo(client, box,
         assert client.destroy_sandboxes(labels=labels) == []
 
 
-@pytest.mark.parametrize("late", [StartCommandRequest, WriteStdinRequest])
-def test_the_error_of_a_spawn_does_not_wait_for_its_kill(box, out_of_time, late):
-    out_of_time(lambda other: other.get_sandbox(box.id).spawn(["cat"], stdin=[b"part"]), late)
+@pytest.mark.parametrize(
+    ("late", "options"),
+    [(StartCommandRequest, {}), (WriteStdinRequest, {}), (WriteStdinRequest, {"command_id": "named"})],
+)
+def test_the_error_of_a_spawn_does_not_wait_for_its_kill(box, out_of_time, late, options):
+    out_of_time(lambda other: other.get_sandbox(box.id).spawn(["cat"], stdin=[b"part"], **options), late)
     assert [command.info.result and command.info.result.outcome for command in box.list_commands()] == [
         "cancelled"
     ]
 
 
-@pytest.mark.parametrize("late", [StartCommandRequest, WriteStdinRequest])
-def test_a_spawn_spares_the_command_that_already_had_its_id(box, out_of_time, late):
-    options = {"command_id": "named", "open_stdin": True}
+def test_an_unanswered_spawn_spares_the_command_that_already_had_its_id(box, out_of_time):
+    options, late = {"command_id": "named", "open_stdin": True}, StartCommandRequest
     earlier = box.spawn(["cat"], stdin=[b"one "], **options)
     out_of_time(lambda other: other.get_sandbox(box.id).spawn(["cat"], stdin=[b"one "], **options), late)
     earlier.write_stdin("two", close=True)

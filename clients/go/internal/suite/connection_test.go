@@ -108,30 +108,10 @@ func TestASpawnThatIsCancelledAsItsAnswerComesIsKilledUnlessItCanBeFound(t *test
 	}
 }
 
-func TestACancelledSpawnSparesTheCommandThatAlreadyHadItsID(t *testing.T) {
-	box := newSandbox(t)
-	for id, lost := range map[string]string{
-		"starting": pb.SessionService_StartCommand_FullMethodName,
-		"feeding":  pb.SessionService_WriteStdin_FullMethodName,
-	} {
-		streaming := func() sk.Cmd {
-			return sk.Cmd{ID: id, Argv: []string{"cat"}, Stdin: io.MultiReader(strings.NewReader("one ")), OpenStdin: true}
-		}
-		earlier := must(box.Spawn(ctx, streaming()))
-		client, cancellable := losingAnswers(t, lost)
-		is(t, errorOf(must(client.GetSandbox(ctx, box.ID)).Spawn(cancellable, streaming())), context.Canceled)
-		ok(t, client.Close())
-		stdin := earlier.Stdin(ctx)
-		ok(t, errorOf(io.WriteString(stdin, "two")))
-		ok(t, stdin.Close())
-		equal(t, must(earlier.Wait(ctx, nil)).Stdout, "one two")
-	}
-}
-
 func TestASpawnThatIsCancelledDuringItsInputIsKilled(t *testing.T) {
 	box := newSandbox(t)
 	client, cancellable := losingAnswers(t, pb.SessionService_WriteStdin_FullMethodName)
-	cmd := sk.Cmd{Argv: []string{"cat"}, Stdin: io.MultiReader(strings.NewReader("part"))}
+	cmd := sk.Cmd{ID: "named", Argv: []string{"cat"}, Stdin: io.MultiReader(strings.NewReader("part"))}
 	is(t, errorOf(must(client.GetSandbox(ctx, box.ID)).Spawn(cancellable, cmd)), context.Canceled)
 	ok(t, client.Close())
 	equal(t, must(box.ListCommands(ctx))[0].Info().GetResult().GetOutcome(), sk.OutcomeCancelled)

@@ -189,7 +189,7 @@ class AsyncCommandRunner:
         A script starts from a copy of the session's state. The command keeps the sandbox awake unless it is
         a `daemon`. `open_stdin` keeps the input open for `write_stdin`. `terminal` is (rows, columns).
         A `service` is a daemon that is started again after each wake and in forks, until it is killed.
-        If the call is given up, the command is killed, unless there is a `command_id` to find it by.
+        If the call is given up, the command is killed: with a `command_id`, only while its input is sent.
         """
         inline_input, streamed_input = stdin.split(options.get("stdin"))
         if service and streamed_input is not None:
@@ -208,8 +208,10 @@ class AsyncCommandRunner:
         # An id that the caller chose may name a command that another call started.
         async with self._connection.undoing_if_given_up([] if options.get("command_id") else [kill]):
             response = await self._target.call(self._connection.sessions.StartCommand, request)
-            started = AsyncCommand(self._target, response.command)
-            if streamed_input is not None:
+        started = AsyncCommand(self._target, response.command)
+        if streamed_input is not None:
+            # Whoever started it, it would wait for ever for the rest of its input.
+            async with self._connection.undoing_if_given_up([kill]):
                 try:
                     with suppress(StdinClosedError):
                         close = not (open_stdin or terminal)

@@ -74,7 +74,7 @@ export class Runner {
 
   /**
    * Starts a command in the background, and returns once it has taken any `stdin`. If the call is given up before
-   * that, the command is killed, unless it has a `commandId`, which may name one that another call started.
+   * that, the command is killed, unless it has a `commandId` to find it by and needs no more input.
    */
   async spawn(command: CommandLine, options: SpawnOptions = {}): Promise<CommandHandle> {
     const { openStdin, terminal, daemon, service, ...others } = options;
@@ -89,7 +89,7 @@ export class Runner {
       return started;
     } catch (error) {
       if (!wasGivenUp(this.#target.connection, options, error)) await started?.kill(CLEANUP).catch(() => {});
-      else if (!options.commandId) {
+      else if (input || !options.commandId) {
         await cleanUp(this.#target.connection, (caller) => caller.callOnce(rpc.killCommand, name));
       }
       throw error;

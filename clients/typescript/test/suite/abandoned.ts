@@ -96,24 +96,6 @@ describe("a call that is given up while its answer is on the way", () => {
     assert.equal((await box.listCommands())[0].info.result?.outcome, "cancelled");
   });
 
-  it("spares the command that already had its id", async () => {
-    await using box = await client.sandbox();
-    const named = { commandId: "named", openStdin: true };
-    const earlier = await box.spawn(["cat"], { ...named, stdin: ["one "] });
-    {
-      await using other = new Client(options);
-      const [same, caller] = [await other.getSandbox(box.id), new AbortController()];
-      function* aborting() {
-        caller.abort();
-        yield "one ";
-      }
-      const repeated = same.spawn(["cat"], { ...named, stdin: aborting(), signal: caller.signal });
-      await assert.rejects(repeated, { name: "AbortError" });
-    }
-    await earlier.writeStdin("two", { close: true });
-    assert.equal((await earlier.wait()).stdout, "one two");
-  });
-
   it("ends without waiting for its clean-up to be answered", async (context) => {
     const relay = await behindRelay(context);
     await relay.client.serverInfo();
