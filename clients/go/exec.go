@@ -212,7 +212,7 @@ func (r runner) Spawn(ctx context.Context, cmd Cmd) (*Command, error) {
 		if cmd.ID == "" || input != nil {
 			abandoned := &Command{ID: request.CommandId, target: r.target}
 			r.client.conn.cleanUpInBackground(ctx, func(ctx context.Context) {
-				_ = abandoned.kill(ctx, r.client.onlyIfRefused(), 0)
+				_ = abandoned.kill(ctx, r.client.retries(), 0)
 			})
 		}
 	case command != nil:
