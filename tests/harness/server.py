@@ -214,7 +214,10 @@ class Failure:
 
 def failure_of(error):
     failure = Failure(error.code(), message=error.details())
-    status = rpc_status.from_call(error)
+    try:
+        status = rpc_status.from_call(error)
+    except ValueError:  # The client's own deadline overtook the server's answer as that arrived.
+        return failure
     for detail in status.details if status else ():
         if detail.Unpack(info := error_details_pb2.ErrorInfo()):
             failure.reason, failure.metadata = info.reason, dict(info.metadata)
